@@ -1,0 +1,3 @@
+from measureflow.cli.main import main
+
+main()

@@ -1,0 +1,66 @@
+"""The entry point: it lists the commands, and turns errors into messages and exit statuses."""
+
+import importlib
+import importlib.util
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from measureflow import __version__
+from measureflow.errors import InputError, MeasureflowError, MeasureflowWarning
+
+# Each module has a function `command`, and imports heavy libraries only inside it.
+COMMANDS = {
+    "Experiments": ("reproduce", "init", "run", "resume", "diagnose", "sweep", "report"),
+    "Polynomials": ("check",),
+    "Few-shot prediction": ("fit", "predict", "evaluate"),
+}
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for names in COMMANDS.values():
+    for name in names:
+        if importlib.util.find_spec(f"measureflow.cli.{name}"):
+            module = importlib.import_module(f"measureflow.cli.{name}")
+            app.command(name, context_settings=getattr(module, "SETTINGS", None))(module.command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"measureflow {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Mean-field learning: wide networks as particles on a Wasserstein gradient flow."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. Exit status: 0 done, 1 the computation failed, 2 bad input."""
+    with warnings.catch_warnings():
+        show_others = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> None:
+            if issubclass(category, MeasureflowWarning):
+                print(f"Note: {message}", file=sys.stderr)
+            else:
+                show_others(message, category, *rest, **more)
+
+        warnings.showwarning = show
+        try:
+            app(arguments, prog_name="measureflow")
+        except MeasureflowError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,1 @@
+"""Measures, and functions of them."""

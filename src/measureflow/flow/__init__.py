@@ -1,0 +1,1 @@
+"""The engine: steppers, events and the one driver. It knows nothing about any model."""

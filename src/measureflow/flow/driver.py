@@ -1,0 +1,243 @@
+"""The one host loop: compiled blocks of steps, with records, triggers and stops between them."""
+
+import dataclasses
+import math
+import time
+import warnings
+from array import array
+from collections.abc import Callable, Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Int, UInt32
+
+from measureflow.core.arguments import hyperparameter, whole_number
+from measureflow.core.measure import Measure, Prior
+from measureflow.core.objective import Scalar
+from measureflow.errors import ComputationError, InputError, MeasureflowWarning
+from measureflow.flow.flow import (
+    Flow,
+    Snapshot,
+    State,
+    Stream,
+    require_scalar,
+    root_key_of,
+    stream_key,
+)
+from measureflow.flow.result import Result, Status
+
+Row = dict[str, float]
+
+Callback = Callable[[State, Row | None], bool | None]
+"""Called after each block with the state and its new history row, if any. True stops the run."""
+
+MAX_STEPS = 2**31 - 1
+_BLOCK_SECONDS = 1.0  # so that progress, Ctrl-C and checkpoints stay prompt when steps are slow
+
+
+def run(
+    flow: Flow,
+    start: Prior | Measure | State,
+    *,
+    steps: int,
+    particles: int | None = None,
+    seed: int = 0,
+    target_loss: float | None = None,
+    record_every: int = 100,
+    callback: Callback | None = None,
+) -> Result:
+    """Follow ``flow`` up to step number ``steps``, or until the loss reaches ``target_loss``.
+
+    ``start`` is a measure, a prior to draw ``particles`` particles from, or an earlier result's
+    ``state``. The loss is evaluated every ``record_every`` steps and at the end. A run that
+    diverges gives a warning and returns its last sound state.
+    """
+    runner = Runner(
+        flow,
+        start if isinstance(start, State) else initial_state(flow, start, particles, seed),
+        steps=steps,
+        target_loss=target_loss,
+        record_every=record_every,
+        callback=callback,
+    )
+    (result,) = drive([runner])
+    if result.status == "diverged":
+        warnings.warn(result.message, MeasureflowWarning, stacklevel=2)
+    return result
+
+
+def initial_state(flow: Flow, start: Prior | Measure, particles: int | None, seed: int) -> State:
+    """The state at step 0, from a measure or from ``particles`` draws of a prior."""
+    if isinstance(start, Measure):
+        if particles not in (None, start.size):
+            raise InputError(f"particles={particles}, but the starting measure has {start.size}.")
+    elif callable(start):
+        particles = whole_number("particles (how many to draw from the prior)", particles)
+    else:
+        raise InputError(
+            "start must be a Measure, a State or a prior(key, count); "
+            f"got a {type(start).__name__}. Wrap arrays with Measure.of(...)."
+        )
+    return _init(flow, start, particles, root_key_of(whole_number("seed", seed, at_least=0)))
+
+
+class Runner:
+    """One run's bookkeeping between blocks.
+
+    Events fire at the start of a block. So the state that a callback sees, or a run ends with, is
+    the one that its row describes, and going on from it equals never having stopped.
+    """
+
+    def __init__(
+        self,
+        flow: Flow,
+        state: State,
+        *,
+        steps: int,
+        target_loss: float | None = None,
+        record_every: int = 100,
+        callback: Callback | None = None,
+    ) -> None:
+        self.flow, self.state, self.callback = flow, state, callback
+        self.step = int(state.step)
+        self.steps = whole_number("steps", steps, at_least=self.step)
+        hyperparameter("steps", steps, at_most=MAX_STEPS)
+        self.target_loss = (
+            -math.inf if target_loss is None else float(hyperparameter("target_loss", target_loss))
+        )
+        self.record_every = whole_number("record_every", record_every)
+        self.status: Status | None = None
+        self._message = ""
+        self._history: dict[str, array[float]] = {}
+        self._periods = {self.record_every, *(event.when.window for event in flow.events)}
+        row, problem = self._evaluate(state)
+        if problem:
+            raise ComputationError(f"The run cannot start: {problem}")
+        self._sound = state, row
+        self._keep(state, row)
+
+    def begin_block(self) -> int:
+        """Fire the events that are due, and say how many steps may pass before the next stop."""
+        self.state = self.flow.react(self.state, self._sound[1]["loss"])
+        next_stop = min(self.step - self.step % period + period for period in self._periods)
+        return min(next_stop, self.steps) - self.step
+
+    def end_block(self, state: State) -> None:
+        """Take the state after some steps."""
+        self.state, self.step = state, int(state.step)
+        if self.step == self.steps or any(self.step % period == 0 for period in self._periods):
+            self._inspect(self._keep)
+        else:
+            self._notify(None)
+
+    def result(self) -> Result:
+        if self._sound[1]["step"] != self.step:
+            self._inspect(lambda state, row: None)
+        assert self.status is not None
+        history = {name: np.array(column) for name, column in self._history.items()}
+        history["step"] = history["step"].astype(int) if history else np.array([], int)
+        return Result(self.flow, self.state, self.status, self._message, self._sound[1], history)
+
+    def _inspect(self, if_sound: Callable[[State, Row], None]) -> None:
+        row, problem = self._evaluate(self.state)
+        if problem is None:
+            self._sound = self.state, row
+            if_sound(self.state, row)
+            return
+        failed_at, self.state = self.step, self._sound[0]
+        self.status, self.step = "diverged", int(self.state.step)
+        self._message = f"Stopped at step {failed_at}, keeping step {self.step}: {problem}"
+
+    def _keep(self, state: State, row: Row) -> None:
+        at_end = self.step == self.steps
+        if not at_end and self.step % self.record_every:
+            self._notify(None)
+            return
+        if row["loss"] < float(state.best.loss):
+            loss = np.asarray(row["loss"], state.best.loss.dtype)
+            best = Snapshot(state.step, loss, state.measure, state.head)
+            self.state = dataclasses.replace(state, best=best)
+            self._sound = self.state, row
+        for name, value in row.items():
+            self._history.setdefault(name, array("d")).append(value)
+        if row["loss"] <= self.target_loss:
+            self.status = "converged"
+        elif at_end:
+            self.status = "finished"
+        self._notify(row)
+
+    def _notify(self, row: Row | None) -> None:
+        if self.callback is not None and self.callback(self.state, row) is True:
+            self.status = self.status or "interrupted"
+
+    def _evaluate(self, state: State) -> tuple[Row, str | None]:
+        metrics, finite, clock, counts = jax.device_get(
+            (*_evaluate(self.flow, state), state.clock, state.events.count)
+        )
+        row: Row = {"step": self.step, "time": float(clock[0]), "loss": float(metrics["loss"])}
+        row |= {name: float(value) for name, value in metrics.items()}
+        for event, count in zip(self.flow.events, counts, strict=True):
+            row[event.name] = row.get(event.name, 0) + int(count)
+        problem = self.flow.objective.failure(row) if finite else None
+        if problem is None and not (finite and math.isfinite(row["loss"])):
+            what = f"the loss is {row['loss']}" if finite else "the parameters are not finite"
+            advice = "Lower the step size, and check" if self.step else "Check"
+            problem = f"{what}. {advice} that the objective and its gradient are finite there."
+        return row, problem
+
+
+def drive(runners: Sequence[Runner]) -> list[Result]:
+    """Run to the end. Several runners, whose flows and states have one shape, step as a batch."""
+    longest = 1
+    while active := [runner for runner in runners if runner.status is None]:
+        count = min(longest, *(runner.begin_block() for runner in active))
+        started = time.perf_counter()
+        states = jax.block_until_ready(_advance_all(active, len(runners), count))
+        longest = max(1, int(count * _BLOCK_SECONDS / (time.perf_counter() - started)))
+        for runner, state in zip(active, states, strict=False):
+            runner.end_block(state)
+    return [runner.result() for runner in runners]
+
+
+def _advance_all(active: Sequence[Runner], batch_size: int, count: int) -> list[State]:
+    steps = np.asarray(count, np.int32)
+    if batch_size == 1:
+        return [advance(active[0].flow, active[0].state, steps)]
+    # Ended runs are stood in for by a live one, since a smaller batch would compile again.
+    padded = [*active, *[active[0]] * (batch_size - len(active))]
+    arrays, static = zip(
+        *(eqx.partition((r.flow, r.state), eqx.is_array) for r in padded), strict=True
+    )
+    flows, states = eqx.combine(jax.tree.map(lambda *x: np.stack(x), *arrays), static[0])
+    moved = jax.device_get(_advance_batch(flows, states, steps))
+    return [jax.tree.map(lambda leaf, i=i: leaf[i, ...], moved) for i in range(len(active))]
+
+
+@eqx.filter_jit
+def advance(flow: Flow, state: State, count: Int[ArrayLike, ""]) -> State:
+    """``count`` steps in one compiled loop, the same one for every count."""
+    return jax.lax.fori_loop(0, count, lambda _, current: flow.step(current), state)
+
+
+@eqx.filter_jit
+def _advance_batch(flows: Flow, states: State, count: Int[ArrayLike, ""]) -> State:
+    return eqx.filter_vmap(lambda flow, state: advance(flow, state, count))(flows, states)
+
+
+@eqx.filter_jit
+def _init(
+    flow: Flow, start: Prior | Measure, particles: int, root_key: UInt32[ArrayLike, "2"]
+) -> State:
+    if not isinstance(start, Measure):
+        start = Measure.of(start(stream_key(root_key, Stream.START), particles))
+    return flow.init(start, jax.random.wrap_key_data(root_key, impl="threefry2x32"))
+
+
+@eqx.filter_jit
+def _evaluate(flow: Flow, state: State) -> tuple[dict[str, Scalar], Bool[Array, ""]]:
+    metrics = flow.objective.evaluate(state.measure, state.head)
+    require_scalar(metrics["loss"])
+    leaves = jax.tree.leaves((state.measure, state.head))
+    return metrics, jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]))

@@ -1,0 +1,118 @@
+"""Jumps that take a measure off a saddle (Kim & Suzuki, Algorithm 1 and Appendix E.3)."""
+
+import abc
+import math
+from typing import ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from measureflow.core.arguments import Hyperparameter, hyperparameter, whole_number
+from measureflow.core.measure import Measure, Prior
+from measureflow.core.objective import Head, Objective
+from measureflow.errors import InputError
+from measureflow.flow.triggers import Plateau, Trigger
+
+
+class Jump(NamedTuple):
+    """The measure after an event, and which of its particles are new."""
+
+    measure: Measure
+    reborn: Bool[Array, " particles"]
+
+
+class Event(eqx.Module):
+    """Subclass this and define :meth:`jump`. History counts its jumps in the column ``name``."""
+
+    name: ClassVar[str] = "event"
+    when: Trigger
+
+    @abc.abstractmethod
+    def jump(
+        self, objective: Objective, measure: Measure, head: Head, key: PRNGKeyArray
+    ) -> Jump | None:
+        """Called on the host, outside ``jit``. None declines to jump."""
+
+    def validate(self, measure: Measure) -> None:
+        """Raise ``InputError`` if the event cannot act on a measure of this shape."""
+
+
+class BirthDeath(Event):
+    """Replace ``floor(fraction * N)`` random particles, and at least one, by draws from ``prior``."""
+
+    name: ClassVar[str] = "birth_death"
+    fraction: float
+    prior: Prior
+
+    def __init__(self, fraction: float, prior: Prior, *, when: Trigger | None = None) -> None:
+        self.fraction = float(hyperparameter("fraction", fraction, above=0, at_most=1))
+        self.prior = prior
+        self.when = Plateau() if when is None else when
+
+    def validate(self, measure: Measure) -> None:
+        drawn = jax.eval_shape(lambda key: self.prior(key, measure.size), jax.random.key(0))
+        wanted, got = (jax.tree.map(jnp.shape, tree) for tree in (measure.particles, drawn))
+        if wanted != got:
+            raise InputError(f"BirthDeath's prior draws shapes {got}; the particles have {wanted}.")
+
+    @eqx.filter_jit
+    def jump(self, objective: Objective, measure: Measure, head: Head, key: PRNGKeyArray) -> Jump:
+        death_key, birth_key = jax.random.split(key)
+        # The nudge keeps 0.29 * 100 from rounding down to 28.
+        count = max(1, math.floor(self.fraction * measure.size + 1e-9))
+        dead = jax.random.choice(death_key, measure.size, (count,), replace=False)
+        particles = jax.tree.map(
+            lambda old, new: old.at[dead].set(new.astype(old.dtype)),
+            measure.particles,
+            self.prior(birth_key, count),
+        )
+        reborn = jnp.zeros(measure.size, bool).at[dead].set(True)
+        return Jump(measure.moved_to(particles), reborn)
+
+
+class Perturbation(Event):
+    """Move every particle by ``size * xi(theta)``, for one draw of a Gaussian process ``xi``.
+
+    The coordinates of ``xi`` are independent, with covariance
+    ``exp(-|theta - theta'|^2 / (2 * length_scale^2))``. It is drawn in O(N) from ``modes`` random
+    Fourier features (Rahimi & Recht, 2007). By default it waits 500 steps between jumps.
+    """
+
+    name: ClassVar[str] = "perturbation"
+    size: Hyperparameter
+    length_scale: Hyperparameter
+    modes: int
+
+    def __init__(
+        self,
+        size: float = 0.1,
+        *,
+        length_scale: float = 1.0,
+        modes: int = 128,
+        when: Trigger | None = None,
+    ) -> None:
+        self.size = hyperparameter("size", size, above=0)
+        self.length_scale = hyperparameter("length_scale", length_scale, above=0)
+        self.modes = whole_number("modes", modes)
+        self.when = Plateau(wait=500) if when is None else when
+
+    def field(
+        self, points: Float[Array, "particles dim"], key: PRNGKeyArray
+    ) -> Float[Array, "particles dim"]:
+        """One draw of the process at ``points``."""
+        frequency_key, amplitude_key = jax.random.split(key)
+        dim, dtype = points.shape[1], points.dtype
+        frequencies = jax.random.normal(frequency_key, (dim, self.modes), dtype)
+        on_cos, on_sin = jax.random.normal(amplitude_key, (2, self.modes, dim), dtype)
+        phases = points @ frequencies / jnp.asarray(self.length_scale, dtype)
+        return (jnp.cos(phases) @ on_cos + jnp.sin(phases) @ on_sin) / math.sqrt(self.modes)
+
+    @eqx.filter_jit
+    def jump(self, objective: Objective, measure: Measure, head: Head, key: PRNGKeyArray) -> Jump:
+        _, unflatten = ravel_pytree(jax.tree.map(lambda leaf: leaf[0], measure.particles))
+        points = jax.vmap(lambda particle: ravel_pytree(particle)[0])(measure.particles)
+        moved = points + jnp.asarray(self.size, points.dtype) * self.field(points, key)
+        return Jump(measure.moved_to(jax.vmap(unflatten)(moved)), jnp.zeros(measure.size, bool))

@@ -1,0 +1,198 @@
+"""A flow: an objective, a stepper and events, with a pure ``init`` and ``step``.
+
+Every random draw folds a stream number and the step number into one root key. So a run gives the
+same bits however it is cut into blocks, interrupted or resumed.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
+
+from measureflow.core.measure import Measure, Particles
+from measureflow.core.objective import Head, Objective, Scalar, as_objective
+from measureflow.errors import InputError
+from measureflow.flow.events import Event, Jump
+from measureflow.flow.steppers import Memory, Position, Slope, Stepper
+from measureflow.flow.triggers import Reading
+
+
+class Stream(IntEnum):
+    """Independent sources of randomness. Event ``i`` draws from ``EVENTS + i``."""
+
+    START = 0
+    HEAD = 1
+    BATCH = 2
+    STEPPER = 3
+    EVENTS = 4
+
+
+class Snapshot(NamedTuple):
+    """A point that a run has visited."""
+
+    step: Int[Array, ""]
+    loss: Scalar
+    measure: Measure
+    head: Head
+
+
+class EventLog(NamedTuple):
+    """What the triggers remember, an entry for each event."""
+
+    previous_loss: Float[ArrayLike, " events"]
+    last_fired: Int[ArrayLike, " events"]
+    count: Int[ArrayLike, " events"]
+
+
+class State(eqx.Module):
+    """Everything that a run needs in order to go on. It holds arrays only."""
+
+    step: Int[Array, ""]
+    clock: Float[Array, "2"]  # the time, and what its running sum has rounded away
+    root_key: UInt32[Array, "2"]
+    measure: Measure
+    head: Head
+    memory: Memory
+    events: EventLog
+    best: Snapshot
+
+
+def stream_key(root_key: UInt32[ArrayLike, "2"], stream: int, step: ArrayLike = 0) -> PRNGKeyArray:
+    """The key of one stream at one step."""
+    root = jax.random.wrap_key_data(jnp.asarray(root_key), impl="threefry2x32")
+    return jax.random.fold_in(jax.random.fold_in(root, int(stream)), step)
+
+
+def root_key_of(seed: int) -> UInt32[np.ndarray, "2"]:
+    """The root key for a seed, the same in single and double precision."""
+    return np.array([seed >> 32, seed & 0xFFFFFFFF], np.uint32)
+
+
+class Flow(eqx.Module):
+    """The dynamics of a measure under ``objective``, which may be a plain function of a measure.
+
+    ``constraint`` maps particles back to their domain after every step and every event.
+    """
+
+    objective: Objective
+    stepper: Stepper
+    events: tuple[Event, ...]
+    constraint: Callable[[Particles], Particles] | None
+
+    def __init__(
+        self,
+        objective: Objective | Callable[[Measure], Scalar],
+        stepper: Stepper,
+        *,
+        events: Sequence[Event] = (),
+        constraint: Callable[[Particles], Particles] | None = None,
+    ) -> None:
+        if not callable(objective) and not isinstance(objective, Objective):
+            raise InputError(f"objective must be an Objective or a function; got {objective!r}.")
+        if not isinstance(stepper, Stepper):
+            raise InputError(f"stepper must be a Stepper, such as Adam(0.01); got {stepper!r}.")
+        self.objective = as_objective(objective)
+        self.stepper = stepper
+        self.events = tuple(events)
+        self.constraint = constraint
+
+    def init(self, measure: Measure, key: PRNGKeyArray) -> State:
+        """The state at step 0."""
+        self.objective.validate(measure)
+        for event in self.events:
+            event.validate(measure)
+        root_key = jax.random.key_data(key)
+        measure = measure.moved_to(self._constrained(measure.particles))
+        head = self.objective.init_head(measure, stream_key(root_key, Stream.HEAD))
+        dtype, count = measure.weights.dtype, len(self.events)
+        step = jnp.zeros((), jnp.int32)
+        return State(
+            step=step,
+            clock=jnp.zeros(2, dtype),
+            root_key=root_key,
+            measure=measure,
+            head=head,
+            memory=self.stepper.init(Position(measure.particles, head)),
+            events=EventLog(
+                jnp.zeros(count, dtype), jnp.zeros(count, jnp.int32), jnp.zeros(count, jnp.int32)
+            ),
+            best=Snapshot(step, jnp.asarray(jnp.inf, dtype), measure, head),
+        )
+
+    def step(self, state: State) -> State:
+        """One step of the stepper, without events. It can be jitted and vmapped."""
+        measure = state.measure
+        batch = self.objective.sample(stream_key(state.root_key, Stream.BATCH, state.step))
+
+        def loss(position: Position) -> Scalar:
+            value = self.objective.loss(measure.moved_to(position.particles), position.head, batch)
+            return require_scalar(value)
+
+        key = stream_key(state.root_key, Stream.STEPPER, state.step)
+        position, memory = self.stepper.move(
+            Position(measure.particles, state.head),
+            state.memory,
+            Slope(loss, measure.weights, state.step, key),
+        )
+        return dataclasses.replace(
+            state,
+            step=state.step + 1,
+            clock=_compensated_sum(state.clock, self.stepper.duration(state.step)),
+            measure=measure.moved_to(self._constrained(position.particles)),
+            head=position.head,
+            memory=memory,
+        )
+
+    def react(self, state: State, loss: float) -> State:
+        """Judge the triggers whose window ends here, and make their jumps. Runs on the host."""
+        step = int(state.step)
+        due = [i for i, event in enumerate(self.events) if step % event.when.window == 0]
+        if not due:
+            return state
+        previous_loss, last_fired, count = (np.array(column) for column in state.events)
+        safe_loss = self.objective.saddle_free_loss()
+        for i in due:
+            since = step - int(last_fired[i]) if count[i] else np.inf
+            reading = Reading(loss, float(previous_loss[i]), since, safe_loss)
+            previous_loss[i] = loss
+            if step > 0 and self.events[i].when.fires(reading):
+                key = stream_key(state.root_key, Stream.EVENTS + i, step)
+                jump = self.events[i].jump(self.objective, state.measure, state.head, key)
+                if jump is not None:
+                    state = self._land(state, jump)
+                    last_fired[i], count[i] = step, count[i] + 1
+        return dataclasses.replace(state, events=EventLog(previous_loss, last_fired, count))
+
+    @eqx.filter_jit
+    def _land(self, state: State, jump: Jump) -> State:
+        particles = self._constrained(jump.measure.particles)
+        memory = self.stepper.after_jump(Position(particles, state.head), state.memory, jump.reborn)
+        return dataclasses.replace(state, measure=jump.measure.moved_to(particles), memory=memory)
+
+    def _constrained(self, particles: Particles) -> Particles:
+        return particles if self.constraint is None else self.constraint(particles)
+
+
+def require_scalar(value: Scalar) -> Scalar:
+    """``value``, if it is the one real number that an objective must return."""
+    shape = getattr(value, "shape", () if isinstance(value, float) else None)
+    if shape != ():
+        got = f"a {type(value).__name__}" if shape is None else f"an array of shape {shape}"
+        raise InputError(
+            f"An objective must return one number, but this one returned {got}. "
+            "Integrate over the particles, for example with measure.expect(...)."
+        )
+    return value
+
+
+def _compensated_sum(clock: Float[Array, "2"], duration: ArrayLike) -> Float[Array, "2"]:
+    # Kahan's sum: a plain float32 one is 1% off after a million steps.
+    addend = jnp.asarray(duration, clock.dtype) + clock[1]
+    total = clock[0] + addend
+    return jnp.stack([total, addend - (total - clock[0])])

@@ -1,0 +1,65 @@
+"""What a run returns."""
+
+import dataclasses
+import html
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Float
+
+from measureflow.core.measure import Measure
+from measureflow.core.objective import Head
+from measureflow.flow.flow import Flow, Snapshot, State
+
+Status = Literal["finished", "converged", "diverged", "interrupted"]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Result:
+    """The end of a run. After a divergence it holds the last sound state, and ``message`` says why.
+
+    ``metrics`` describes that state; ``history`` has a column for each of its keys, and
+    ``pandas.DataFrame(result.history)`` makes it a table. Pass ``state`` to ``run`` to go on.
+    """
+
+    flow: Flow
+    state: State
+    status: Status
+    message: str
+    metrics: dict[str, float]
+    history: dict[str, Float[np.ndarray, " rows"]]
+
+    @property
+    def measure(self) -> Measure:
+        return self.state.measure
+
+    @property
+    def head(self) -> Head:
+        return self.state.head
+
+    @property
+    def steps(self) -> int:
+        return int(self.state.step)
+
+    @property
+    def loss(self) -> float:
+        return self.metrics["loss"]
+
+    @property
+    def best(self) -> Snapshot:
+        """The recorded point with the least loss; an event can leave the last one above it."""
+        return self.state.best
+
+    def __repr__(self) -> str:
+        note = f", message={self.message!r}" if self.message else ""
+        return f"Result(status={self.status!r}, steps={self.steps}, loss={self.loss:.4g}{note})"
+
+    def _repr_html_(self) -> str:
+        rows = {"status": self.status, "particles": self.measure.size}
+        rows |= {name: f"{value:.6g}" for name, value in self.metrics.items()}
+        rows |= {"message": self.message} if self.message else {}
+        cells = "".join(
+            f"<tr><th>{html.escape(name)}</th><td>{html.escape(str(value))}</td></tr>"
+            for name, value in rows.items()
+        )
+        return f"<table>{cells}</table>"

@@ -1,0 +1,71 @@
+"""When an event fires.
+
+Triggers are judged on the host, between compiled blocks of steps, and on the population loss:
+batch noise cannot fire them, and a batch of runs does not pay for events that one run needs.
+"""
+
+import abc
+import math
+from typing import NamedTuple
+
+import equinox as eqx
+
+from measureflow.core.arguments import hyperparameter, whole_number
+
+
+class Reading(NamedTuple):
+    """What a trigger sees at the end of each of its windows."""
+
+    loss: float
+    previous_loss: float
+    steps_since_fired: float
+    saddle_free_loss: float | None
+
+
+class Trigger(eqx.Module):
+    """Judged once every ``window`` steps."""
+
+    window: int
+
+    @abc.abstractmethod
+    def fires(self, reading: Reading) -> bool:
+        """Whether the event happens now."""
+
+
+class Every(Trigger):
+    """Fires once every ``window`` steps."""
+
+    def __init__(self, window: int) -> None:
+        self.window = whole_number("window", window)
+
+    def fires(self, reading: Reading) -> bool:
+        return True
+
+
+class Plateau(Trigger):
+    """Fires when the loss fell by no more than the fraction ``tolerance`` in ``window`` steps.
+
+    It then waits more than ``wait`` steps before it fires again: the paper's tau. With ``rest`` it
+    stays quiet below the loss under which the objective has no saddles, where a jump only does harm;
+    ``rest=False`` is the rule of Kim & Suzuki's Algorithm 1.
+    """
+
+    tolerance: float
+    wait: int
+    rest: bool
+
+    def __init__(
+        self, tolerance: float = 0.01, *, window: int = 100, wait: int = 0, rest: bool = True
+    ) -> None:
+        self.tolerance = float(hyperparameter("tolerance", tolerance, at_least=0, below=1))
+        self.window = whole_number("window", window)
+        self.wait = whole_number("wait", wait, at_least=0)
+        self.rest = rest
+
+    def fires(self, reading: Reading) -> bool:
+        safe = reading.saddle_free_loss if self.rest else None
+        if reading.loss < (-math.inf if safe is None else safe):
+            return False
+        progress = reading.previous_loss - reading.loss
+        stalled = progress <= self.tolerance * abs(reading.previous_loss)
+        return stalled and reading.steps_since_fired > self.wait

@@ -1,0 +1,63 @@
+"""A self-contained HTML page, built from blocks. All text is escaped; there is no script."""
+
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jinja2
+from matplotlib.figure import Figure
+
+from measureflow import __version__
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+@dataclass(frozen=True)
+class Picture:
+    data: bytes
+    caption: str
+    media_type: str = "image/png"
+
+    @classmethod
+    def of(cls, figure: Figure, caption: str) -> "Picture":
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="png")
+        return cls(buffer.getvalue(), caption)
+
+    @property
+    def source(self) -> str:
+        return f"data:{self.media_type};base64,{base64.b64encode(self.data).decode()}"
+
+
+Block = Heading | Paragraph | Code | Table | Picture
+
+
+def render_page(title: str, blocks: Sequence[Block]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("measureflow.report"), autoescape=True, trim_blocks=True
+    )
+    environment.filters["cell"] = lambda value: f"{value:.4g}" if isinstance(value, float) else value
+    return environment.get_template("page.html").render(
+        title=title, blocks=[(type(block).__name__, block) for block in blocks], version=__version__
+    )

@@ -1,0 +1,33 @@
+import dataclasses
+
+import pytest
+
+from measureflow.cli.main import main
+
+
+@pytest.fixture
+def float64():
+    import jax
+
+    with jax.enable_x64(True):
+        yield
+
+
+@dataclasses.dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command line in this process."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Outcome(stop.value.code or 0, *capsys.readouterr())
+
+    return call
