@@ -1,0 +1,216 @@
+"""From columns to the numbers that the network reads.
+
+A table is first made compact: a standardised number or a category's code in each cell. A
+``Basis`` expands a few rows at a time, so that a large table never exists in one-hot form.
+"""
+
+import dataclasses
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from measureflow.errors import InputError
+from measureflow.fewshot import columns
+from measureflow.fewshot.columns import Kind
+
+MAX_COLUMNS = 1000
+MAX_LEVELS = 256
+_RAMPS = 64
+_RAMPS_PER_INPUT = 32
+_FAR = 100.0  # standard deviations past the training range, where inputs are cut off
+_UNKNOWN = -1.0
+_YEAR = 365.2425
+
+Compact = Float[np.ndarray, "rows cells"]
+Form = Literal["plain", "log", "asinh", "missing", "hour", "weekday", "sine", "cosine", "level"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """One cell of a compact row: a view of the input ``column``."""
+
+    column: str
+    form: Form
+    origin: float = 0.0
+    unit: float = 1.0
+    centre: float = 0.0
+    spread: float = 1.0
+    limit: float = _FAR
+    levels: tuple[str, ...] = ()
+
+    def view(self, values: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " rows"]:
+        """Numbers or days in this cell's form, before standardising."""
+        match self.form:
+            case "log":
+                return np.log(np.maximum(values, self.origin))
+            case "asinh":
+                return np.arcsinh((values - self.origin) / self.unit)
+            case "missing":
+                return np.isnan(values) * 1.0
+            case "hour":
+                return np.round(values * 86400) % 86400
+            case "weekday":
+                return np.floor(values + 3) % 7
+            case "sine" | "cosine":
+                return (np.sin if self.form == "sine" else np.cos)(2 * np.pi * values / _YEAR)
+        return values
+
+    def encode(self, values: Any) -> Float[np.ndarray, " rows"]:
+        if self.form != "level":
+            with np.errstate(over="ignore"):
+                standard = (self.view(values) - self.centre) / self.spread
+            return np.nan_to_num(np.clip(standard, -self.limit, self.limit))
+        codes, labels = values
+        exact = {level: i for i, level in enumerate(self.levels)}
+        loose = {columns.folded(level): i for level, i in reversed(exact.items())}
+        known = [
+            exact.get(text, loose.get(columns.folded(text), _UNKNOWN)) for text in [*labels, ""]
+        ]
+        return np.array(known, float)[codes]
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoder:
+    """What was learned about the training table's columns."""
+
+    kinds: dict[str, Kind]
+    cells: tuple[Cell, ...]
+
+    @classmethod
+    def fit(cls, frame: pd.DataFrame) -> "Encoder":
+        if frame.shape[1] > MAX_COLUMNS:
+            raise InputError(
+                f"There are {frame.shape[1]:,} input columns, and the limit is {MAX_COLUMNS:,}. "
+                "Select or combine columns first."
+            )
+        kinds = {name: columns.kind_of(frame[name]) for name in frame.columns}
+        cells: list[Cell] = []
+        for name in sorted(kinds, key=columns.folded):  # so that column order changes nothing
+            values = _read(frame[name], name, kinds[name])
+            is_category = kinds[name] == "category"
+            cells += (
+                _level_cells(name, *values) if is_category else _cells(name, kinds[name], values)
+            )
+        return cls(kinds, tuple(cells))
+
+    def compact(self, frame: pd.DataFrame, dtype: type = np.float64) -> Compact:
+        table = np.zeros((len(frame), max(len(self.cells), 1)), dtype)
+        for name, kind in self.kinds.items():
+            values = _read(columns.find_column(frame, name), name, kind)
+            for i, cell in enumerate(self.cells):
+                if cell.column == name:
+                    table[:, i] = cell.encode(values)
+        return table
+
+
+def _read(column: pd.Series, name: str, kind: Kind) -> Any:
+    if kind == "category":
+        return columns.labels_of(column)
+    return (columns.days_of if kind == "date" else columns.numbers_of)(column, name)
+
+
+def _level_cells(name: str, codes: Int[np.ndarray, " rows"], labels: list[str]) -> list[Cell]:
+    names = ["", *labels]
+    counts = np.bincount(codes + 1, minlength=len(names))
+    common = [i for i in np.argsort(-counts, kind="stable")[:MAX_LEVELS] if counts[i] > 1]
+    if not common or counts.max() == len(codes):
+        return []
+    return [Cell(name, "level", levels=tuple(names[i] for i in common))]
+
+
+def _cells(name: str, kind: Kind, values: Float[np.ndarray, " rows"]) -> list[Cell]:
+    values = np.sort(values)  # so that sums round alike in any row order
+    known = values[~np.isnan(values)]
+    if len(known) == 0:
+        return []
+    cells = [Cell(name, "plain"), Cell(name, "missing")]
+    if kind == "date":
+        span, gap = known[-1] - known[0], np.diff(np.unique(known)).min(initial=np.inf)
+        cycles: dict[Form, float] = {"hour": 1, "weekday": 7, "sine": _YEAR, "cosine": _YEAR}
+        cells += [Cell(name, form) for form, days in cycles.items() if 2 * gap < days < span]
+    else:
+        low, middle, high = np.quantile(np.unique(known), [0.25, 0.5, 0.75])
+        if centre_and_spread(known)[1] > 1.2 * (high - low) > 0 and len(np.unique(known)) > 4:
+            heavy_tailed = Cell(name, "asinh", origin=middle, unit=high - low)
+            cells.append(Cell(name, "log", origin=known[0] / 10) if known[0] > 0 else heavy_tailed)
+    return [cell for unscaled in cells if (cell := _standardised(unscaled, values))]
+
+
+def _standardised(cell: Cell, values: Float[np.ndarray, " rows"]) -> Cell | None:
+    seen = cell.view(values)
+    seen = seen[~np.isnan(seen)]
+    centre, spread = centre_and_spread(seen)
+    if spread <= 1e-14 * abs(centre):
+        return None
+    if cell.form == "missing":
+        spread = 0.5  # a rare gap is not a far outlier
+    limit = float(np.abs(seen - centre).max() / spread + _FAR)
+    return dataclasses.replace(cell, centre=centre, spread=spread, limit=limit)
+
+
+def centre_and_spread(values: Float[np.ndarray, " rows"]) -> tuple[float, float]:
+    """The mean and standard deviation, even of numbers whose squares overflow."""
+    size = float(np.abs(values).max()) or 1.0
+    return float(np.mean(values / size)) * size, float(np.std(values / size)) * size
+
+
+class Inputs(NamedTuple):
+    """Expanded rows. A ramp rises from 0 to 1 between two quantiles of a number, less its mean."""
+
+    plain: Float[np.ndarray, "*rows plain"]
+    ramps: Float[np.ndarray, "*rows ramps"]
+
+
+class Basis(NamedTuple):
+    """Which cell each expanded input reads, and how."""
+
+    source: Int[np.ndarray, " plain"]
+    is_level: Bool[np.ndarray, " plain"]
+    level: Float[np.ndarray, " plain"]
+    share: Float[np.ndarray, " plain"]
+    ramp_source: Int[np.ndarray, " ramps"]
+    ramp_start: Float[np.ndarray, " ramps"]
+    ramp_slope: Float[np.ndarray, " ramps"]
+    ramp_mean: Float[np.ndarray, " ramps"]
+
+    @classmethod
+    def fit(cls, cells: tuple[Cell, ...], table: Compact) -> "Basis":
+        plain, knots = [], {}
+        for i, cell in enumerate(cells):
+            if cell.form == "level":
+                counts = np.bincount(table[:, i].astype(int) + 1, minlength=len(cell.levels) + 1)
+                plain += [(i, 1, level, n / counts[1:].sum()) for level, n in enumerate(counts[1:])]
+                continue
+            plain.append((i, 0, 0, 0.0))
+            distinct = np.unique(table[:, i])
+            if cell.form in ("plain", "hour", "weekday") and len(distinct) > 2:
+                knots[i] = distinct
+        ramps, left = [], _RAMPS
+        # Inputs with few values come first: they need few ramps, and leave the rest to others.
+        for place, i in enumerate(sorted(knots, key=lambda i: len(knots[i]))):
+            fair = left // (len(knots) - place)
+            whole = len(knots[i]) - 1 <= min(_RAMPS_PER_INPUT, left // 2)
+            count = len(knots[i]) - 1 if whole else min(fair, _RAMPS_PER_INPUT, len(knots[i]) - 1)
+            if count < 2:
+                continue
+            left -= count
+            ends = np.quantile(knots[i].astype(float), np.linspace(0, 1, count + 1))
+            for start, width in zip(ends, np.diff(ends), strict=False):
+                slope = 1 / max(width, 1e-6)
+                ramps.append((i, start, slope, np.clip((table[:, i] - start) * slope, 0, 1).mean()))
+        source, is_level, level, share = np.array(plain, float).reshape(-1, 4).T
+        ramp_source, *ramp_shape = np.array(ramps, float).reshape(-1, 4).T
+        return cls(
+            source.astype(int), is_level > 0, level, share, ramp_source.astype(int), *ramp_shape
+        )
+
+    def expand(self, rows: Any, xp: ModuleType = np) -> Inputs:
+        """Expand compact rows with NumPy or JAX. An unknown category is the mean of the known."""
+        cells = xp.take(rows, self.source, axis=-1, mode="clip")
+        one_hot = xp.where(cells == _UNKNOWN, 0, (cells == self.level) - self.share)
+        along = xp.take(rows, self.ramp_source, axis=-1, mode="clip") - self.ramp_start
+        ramps = xp.clip(along * self.ramp_slope, 0, 1) - self.ramp_mean
+        return Inputs(xp.where(self.is_level, one_hot, cells), ramps)

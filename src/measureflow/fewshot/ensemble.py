@@ -1,0 +1,113 @@
+"""The fitted model: a weighted set of priors that predicts many tasks at once."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from measureflow.fewshot.encoding import Basis, Compact
+from measureflow.fewshot.member import Member
+
+_BLOCK_ROWS = 2048  # small enough for a block's hidden layer to stay in cache
+
+Indices = Int[np.ndarray, " rows"]
+PerRow = Float[np.ndarray, " rows"]
+
+
+class Context(NamedTuple):
+    """Known rows, each with its task's number."""
+
+    table: Compact
+    y: PerRow
+    tasks: Indices
+
+
+class Forecasts(NamedTuple):
+    """Each member's answer for each query row."""
+
+    means: Float[np.ndarray, "members rows"]
+    variances: Float[np.ndarray, "members rows"]
+    misfits: Float[np.ndarray, "members rows"]  # for each context row; near 1 when the prior holds
+    context_rows: Indices
+
+    def blend(self, weights: Float[np.ndarray, " members"]) -> tuple[PerRow, PerRow, PerRow]:
+        """The mixture's mean and variance, and the members' geometric mean misfit."""
+        mean = weights @ self.means
+        variance = weights @ (self.variances + (self.means - mean) ** 2)
+        return mean, variance, np.exp(weights @ np.log(self.misfits + 1e-12))
+
+
+class Calibration(NamedTuple):
+    """What held-out tasks showed at some context sizes; others are interpolated."""
+
+    sizes: Float[np.ndarray, " sizes"]
+    std_factor: Float[np.ndarray, " sizes"]
+    misfit_limit: Float[np.ndarray, " sizes"]
+
+
+class Prediction(NamedTuple):
+    prediction: PerRow
+    std: PerRow
+    context_rows: Indices
+    poor_fit: Bool[np.ndarray, " rows"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Ensemble:
+    """Members see targets divided by ``unit``, so that no variance overflows."""
+
+    basis: Basis
+    members: tuple[Member, ...]
+    weights: Float[np.ndarray, " members"]
+    calibration: Calibration
+    unit: float
+
+    def predict(self, context: Context, query: Compact, tasks: Indices) -> Prediction:
+        context = context._replace(y=context.y / self.unit)
+        forecasts = forecast(self.basis, self.members, context, query, tasks)
+        mean, variance, misfit = forecasts.blend(self.weights)
+        count, (sizes, factors, limits) = forecasts.context_rows, self.calibration
+        std = np.sqrt(variance) * np.interp(count, sizes, factors)
+        poor_fit = misfit > np.interp(count, sizes, limits)
+        return Prediction(mean * self.unit, std * self.unit, count, poor_fit)
+
+
+def forecast(
+    basis: Basis, members: tuple[Member, ...], context: Context, query: Compact, tasks: Indices
+) -> Forecasts:
+    """Predict each query row from its own task's context, in batches of like-sized tasks."""
+    num_tasks = max(tasks.max(initial=0), context.tasks.max(initial=0)) + 1
+    known, asked = (np.bincount(t, minlength=num_tasks) for t in (context.tasks, tasks))
+    known_start, asked_start = np.cumsum(known) - known, np.cumsum(asked) - asked
+    known_order = np.lexsort((*context.table.T, context.y, context.tasks))
+    asked_order = np.argsort(tasks, kind="stable")
+    means, variances = np.empty((2, len(members), len(query)))
+    misfits = np.empty((len(members), num_tasks))
+    for batch in _batches(known, asked):
+        rows = known_order[known_start[batch, None] + np.arange(known[batch[0]])]
+        inputs = basis.expand(context.table[rows])
+        posteriors = [member.condition(inputs, context.y[rows]) for member in members]
+        misfits[:, batch] = [posterior.misfit for posterior in posteriors]
+        for start in range(0, longest := asked[batch].max(), _BLOCK_ROWS):
+            places = np.arange(start, min(start + _BLOCK_ROWS, longest))
+            # A task with fewer queries than its batch mates repeats its last one.
+            places = np.minimum(places, asked[batch, None] - 1)
+            rows = asked_order[asked_start[batch, None] + places]
+            inputs = basis.expand(query[rows])
+            for i, posterior in enumerate(posteriors):
+                means[i, rows], variances[i, rows] = posterior.predict(inputs)
+    return Forecasts(
+        means, variances, misfits[:, tasks] / np.maximum(known[tasks], 1), known[tasks]
+    )
+
+
+def _batches(known: Indices, asked: Indices) -> Iterator[Indices]:
+    """Tasks with one context size, and query counts within a factor of 1.4."""
+    tasks = np.flatnonzero(asked)
+    shapes = known[tasks] * 128 + np.ceil(2 * np.log2(asked[tasks])).astype(int)
+    for shape in np.unique(shapes):
+        alike = tasks[shapes == shape]
+        size = max(1, _BLOCK_ROWS // max(known[alike[0]], asked[alike].max()))
+        yield from np.split(alike, range(size, len(alike), size))

@@ -1,0 +1,68 @@
+"""The training table sorted by task, and the draws that are made from it."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from measureflow.fewshot.encoding import Compact
+from measureflow.fewshot.ensemble import Context, Indices
+
+TaskNumbers = Int[np.ndarray, " tasks"]
+
+
+class Trial(NamedTuple):
+    """Held-out tasks, split into context and query rows at several context sizes."""
+
+    context: Context
+    query: Compact
+    y: Float[np.ndarray, " rows"]
+    episodes: Indices
+
+
+class TaskTable(NamedTuple):
+    """Task ``t`` has the rows from ``starts[t]`` up to ``starts[t] + sizes[t]``."""
+
+    table: Compact
+    y: Float[np.ndarray, " rows"]
+    starts: TaskNumbers
+    sizes: TaskNumbers
+
+    @classmethod
+    def of(cls, rows: Context, rng: np.random.Generator, least_tasks: int) -> "TaskTable":
+        """Shuffle each task's rows, with a result that does not depend on their given order.
+
+        Too few tasks to hold any out are each dealt into ``least_tasks`` parts.
+        """
+        direction = rng.normal(size=rows.table.shape[1])
+        tie_breaker = sum(column * weight for column, weight in zip(rows.table.T, direction))
+        order = rng.permutation(np.lexsort((tie_breaker, rows.y, rows.tasks)))
+        tasks = rows.tasks[order]
+        if len(np.unique(tasks)) < least_tasks:
+            tasks = tasks * least_tasks + np.arange(len(tasks)) % least_tasks
+        order = order[np.argsort(tasks, kind="stable")]
+        sizes = np.unique(tasks, return_counts=True)[1]
+        return cls(rows.table[order], rows.y[order], np.cumsum(sizes) - sizes, sizes)
+
+    def trial(
+        self, tasks: TaskNumbers, shots: tuple[int, ...], episodes: int, rng: np.random.Generator
+    ) -> Trial:
+        """About ``episodes`` episodes at each context size, from the tasks that are long enough."""
+        known, asked = [], []
+        for count in shots:
+            eligible = tasks[self.sizes[tasks] > count]
+            for task in np.resize(rng.permutation(eligible), min(episodes, 16 * len(eligible))):
+                size = self.sizes[task]
+                rows = self.starts[task] + rng.choice(size, min(size, count + 12), replace=False)
+                known.append(rows[:count])
+                asked.append(rows[count:])
+        known_episodes, asked_episodes = (
+            np.repeat(np.arange(len(part)), [len(rows) for rows in part]) for part in (known, asked)
+        )
+        context, query = np.concatenate(known), np.concatenate(asked)
+        return Trial(
+            Context(self.table[context].astype(float), self.y[context], known_episodes),
+            self.table[query].astype(float),
+            self.y[query],
+            asked_episodes,
+        )

@@ -1,0 +1,238 @@
+"""The scikit-learn estimator."""
+
+import copy
+import numbers
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from sklearn.base import BaseEstimator, RegressorMixin, TransformerMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from measureflow.errors import InputError, MeasureflowWarning
+from measureflow.fewshot import columns, modelfile, prior
+from measureflow.fewshot.encoding import Compact, Encoder
+from measureflow.fewshot.ensemble import Context, PerRow
+
+READOUTS = ("bayes", "attention")
+_SAVED = ("target_name_", "task_name_", "n_tasks_", "n_rows_", "n_skipped_rows_")
+
+
+class FewShotRegressor(RegressorMixin, TransformerMixin, BaseEstimator):
+    """Learn what many small tasks share, then predict a new task from a few of its rows.
+
+    ``readout`` is ``"bayes"``, Bayesian regression on the learned features with a residual kernel,
+    or ``"attention"``, the one linear-attention layer of Kim & Suzuki, which needs long contexts.
+    ``max_steps`` limits the training of each network; by default it grows with the table. Size,
+    regularisation and stopping are chosen on held-out training tasks.
+    """
+
+    __metadata_request__fit = {"groups": True, "progress": "$UNUSED$"}  # noqa: RUF012
+
+    def __init__(
+        self,
+        readout: Literal["bayes", "attention"] = "bayes",
+        *,
+        max_steps: int | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+    ) -> None:
+        self.readout = readout
+        self.max_steps = max_steps
+        self.random_state = random_state
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        groups: Any = None,
+        *,
+        progress: Callable[[str, int, int], None] | None = None,
+    ) -> Self:
+        """Pretrain on rows whose tasks are ``groups``; without them, all rows are one task.
+
+        Rows with no target are skipped. ``progress(label, done, total)`` is called as work goes on.
+        """
+        seed = self._checked_seed()
+        frame, named = columns.as_frame(X)
+        targets = columns.targets_of(y, len(frame))
+        kept = ~np.isnan(targets)
+        if kept.sum() < 2:
+            raise InputError(
+                f"Fitting needs at least 2 rows with a target; got {kept.sum()} sample(s)."
+            )
+        if not kept.all():
+            frame = frame[kept]
+        tasks = np.zeros(len(frame), int)
+        if groups is not None:
+            tasks = columns.tasks_of(groups, "groups", len(kept), needed=kept)[0][kept]
+        encoder = Encoder.fit(frame)
+        rows = Context(encoder.compact(frame, np.float32), targets[kept], tasks)
+        num_tasks = len(np.unique(tasks))
+
+        from measureflow.fewshot import selection  # only training needs JAX
+
+        if groups is not None and num_tasks < selection.FOLDS:
+            warnings.warn(
+                f"With {num_tasks} task(s), too few to hold any out, intervals for new tasks may "
+                "be too narrow. Check the task column, or add tasks.",
+                MeasureflowWarning,
+                stacklevel=2,
+            )
+        ensemble = selection.pretrain(
+            rows,
+            encoder.cells,
+            attention=self.readout == "attention",
+            steps=self.max_steps or 3000,
+            seed=seed,
+            progress=progress or (lambda label, done, total: None),
+        )
+        facts = {
+            "named": named,
+            "target_name_": columns.name_of(y),
+            "task_name_": columns.name_of(groups),
+            "n_tasks_": num_tasks,
+            "n_rows_": len(frame),
+            "n_skipped_rows_": int((~kept).sum()),
+        }
+        empty = Context(np.empty((0, rows.table.shape[1])), np.empty(0), np.empty(0, int))
+        return self._become(modelfile.Contents(facts, encoder, ensemble, empty))
+
+    def adapt(self, X: Any, y: Any) -> Self:
+        """A fitted regressor for the one task that these rows are from. This model is unchanged.
+
+        Adapting the result adds further rows to those it has.
+        """
+        new = self._context_of(X, y, None)
+        joined = Context(*map(np.concatenate, zip(self._context, new, strict=True)))
+        return copy.copy(self)._take_context(joined)
+
+    def predict(self, X: Any, return_std: bool = False) -> PerRow | tuple[PerRow, PerRow]:
+        """Predict the adapted task; with no context, the mean that tasks share."""
+        table = self._compact(X)
+        answer = self._ensemble.predict(self._context, table, np.zeros(len(table), int))
+        return (answer.prediction, answer.std) if return_std else answer.prediction
+
+    def predict_tasks(
+        self,
+        X: Any,
+        groups: Any,
+        *,
+        context_X: Any = None,
+        context_y: Any = None,
+        context_groups: Any = None,
+    ) -> pd.DataFrame:
+        """Predict many tasks, each from the context rows that have its label, and no others.
+
+        The frame has a row for each row of ``X``: ``prediction``, ``std``, ``context_rows``, and
+        ``poor_fit``, which marks a task whose context is unlike the training tasks.
+        """
+        table = self._compact(X)
+        tasks, labels = columns.tasks_of(groups, "groups", len(table))
+        context = Context(table[:0], np.empty(0), tasks[:0])
+        given = [part is not None for part in (context_X, context_y, context_groups)]
+        if any(given) and not all(given):
+            raise InputError("Give context_X, context_y and context_groups together, or none.")
+        if all(given) and (len(context_X) or len(context_y)):
+            context = self._context_of(context_X, context_y, (context_groups, labels))
+        answer = self._ensemble.predict(context, table, tasks)
+        return pd.DataFrame(answer._asdict(), X.index if isinstance(X, pd.DataFrame) else None)
+
+    def transform(self, X: Any) -> Float[np.ndarray, "rows features"]:
+        """The learned features, the one along which tasks differ most coming first."""
+        table = self._compact(X)
+        member = self._ensemble.members[int(np.argmax(self._ensemble.weights))]
+        blocks = np.split(table, range(4096, len(table), 4096))
+        rows = (member.rows(self._ensemble.basis.expand(block)) for block in blocks)
+        return np.concatenate([part.features[:, : prior.NUM_FEATURES] for part in rows])
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The names of the columns that ``transform`` gives."""
+        check_is_fitted(self)
+        return np.array([f"feature{i}" for i in range(prior.NUM_FEATURES)], object)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model, with any adapted rows, to one file. It replaces a file at ``path``."""
+        check_is_fitted(self)
+        seed = self.random_state
+        arguments = {
+            "readout": self.readout,
+            "max_steps": self.max_steps and int(self.max_steps),
+            "random_state": int(seed) if isinstance(seed, numbers.Integral) else None,
+        }
+        facts = {name: getattr(self, name) for name in _SAVED}
+        facts |= {"named": hasattr(self, "feature_names_in_"), "arguments": arguments}
+        contents = modelfile.Contents(facts, self._encoder, self._ensemble, self._context)
+        modelfile.write(Path(path), contents)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a saved model. Nothing in the file is executed."""
+        contents = modelfile.read(Path(path))
+        return cls(**contents.facts["arguments"])._become(contents)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def _checked_seed(self) -> int:
+        if self.readout not in READOUTS:
+            raise InputError(f"readout must be 'bayes' or 'attention'; got {self.readout!r}.")
+        steps, seed = self.max_steps, self.random_state
+        if steps is not None and not (isinstance(steps, numbers.Integral) and int(steps) > 0):
+            raise InputError(f"max_steps must be a positive whole number or None; got {steps!r}.")
+        try:
+            return int(check_random_state(seed).randint(2**31 - 1))
+        except ValueError as error:
+            raise InputError(
+                f"The seed (random_state) must be a whole number from 0 to 2**32 - 1; got {seed!r}."
+            ) from error
+
+    def _become(self, contents: modelfile.Contents) -> Self:
+        facts, self._encoder, self._ensemble, context = contents
+        self.target_name_: str | None = facts["target_name_"]
+        self.task_name_: str | None = facts["task_name_"]
+        self.n_tasks_: int = facts["n_tasks_"]
+        self.n_rows_: int = facts["n_rows_"]
+        self.n_skipped_rows_: int = facts["n_skipped_rows_"]
+        self.input_kinds_ = dict(self._encoder.kinds)
+        self.n_features_in_ = len(self.input_kinds_)
+        vars(self).pop("feature_names_in_", None)
+        if facts["named"]:
+            self.feature_names_in_ = np.array(list(self.input_kinds_), object)
+        return self._take_context(context)
+
+    def _take_context(self, context: Context) -> Self:
+        self._context, self.n_context_rows_ = context, len(context.y)
+        answer = self._ensemble.predict(context, context.table[:1], context.tasks[:1])
+        self.poor_fit_ = bool(answer.poor_fit.any())
+        return self
+
+    def _compact(self, X: Any) -> Compact:
+        check_is_fitted(self)
+        frame, named = columns.as_frame(X)
+        if not (named and hasattr(self, "feature_names_in_")):
+            if frame.shape[1] != self.n_features_in_:
+                raise InputError(
+                    f"X has {frame.shape[1]} features, but {type(self).__name__} is expecting "
+                    f"{self.n_features_in_} features as input."
+                )
+            frame = frame.set_axis(list(self.input_kinds_), axis=1)
+        return self._encoder.compact(frame)
+
+    def _context_of(self, X: Any, y: Any, grouping: tuple[Any, list[str]] | None) -> Context:
+        """The rows that have a target and, if labels are given, whose task is among them."""
+        table = self._compact(X)
+        targets, tasks = columns.targets_of(y, len(table)), np.zeros(len(table), int)
+        kept = ~np.isnan(targets)
+        if grouping is not None:
+            codes, labels = columns.tasks_of(grouping[0], "context_groups", len(table), needed=kept)
+            tasks = np.append(pd.Index(grouping[1]).get_indexer(labels), -1)[codes]
+        kept &= tasks >= 0
+        return Context(table[kept], targets[kept], tasks[kept])

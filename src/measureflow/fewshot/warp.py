@@ -1,0 +1,40 @@
+"""The scale on which a prior sees the target."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from measureflow.fewshot.encoding import centre_and_spread
+
+Values = Float[np.ndarray, "*rows"]
+
+
+class Warp(NamedTuple):
+    """``z = (y - centre) / spread``, after ``asinh(y / knee)`` if the knee is positive.
+
+    Above the knee asinh is a logarithm, so effects that multiply become effects that add. Unlike
+    a logarithm it takes any number, and a normal z has closed-form moments in y.
+    """
+
+    knee: float
+    centre: float
+    spread: float
+
+    @classmethod
+    def fit(cls, y: Values, knee: float = 0.0) -> "Warp":
+        centre, spread = centre_and_spread(cls(knee, 0.0, 1.0).forward(y))
+        return cls(knee, centre, spread if spread > 1e-14 * abs(centre) else 1.0)
+
+    def forward(self, y: Values) -> Values:
+        return ((np.arcsinh(y / self.knee) if self.knee else y) - self.centre) / self.spread
+
+    def moments(self, mean: Values, variance: Values) -> tuple[Values, Values]:
+        """The mean and variance of y, given those of z."""
+        mean, variance = self.centre + self.spread * mean, self.spread**2 * variance
+        if not self.knee:
+            return mean, variance
+        # A wide normal's far tail, which no data supports, would otherwise rule both moments.
+        mean, variance = np.clip(mean, -30, 30), np.minimum(variance, 2.0)
+        y_variance = np.expm1(variance) * (np.exp(variance) * np.cosh(2 * mean) + 1) / 2
+        return self.knee * np.sinh(mean) * np.exp(variance / 2), self.knee**2 * y_variance
