@@ -1,8 +1,9 @@
 """A two-layer network as a function of a measure over its neurons."""
 
 import functools
+import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, get_args
 
 import equinox as eqx
 import jax
@@ -11,17 +12,21 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from measureflow.core.measure import Measure
+from measureflow.errors import InputError
 from measureflow.networks.activations import Activation, activation_function
-from measureflow.networks.tiled import pad_rows, tiled_layer
+from measureflow.networks.backends import Backend, Sizes, choose, layer
+from measureflow.networks.fused import Nonlinearity
+from measureflow.networks.tiled import pad_rows
 
-Backend = Literal["auto", "fused", "xla"]
+__all__ = ["Backend", "Network"]
 
 
 class Network(eqx.Module):
     """``h(x) = sum_j weights[j] * a[j] * activation(w[j] @ x + b[j])``.
 
     The particles are a dict of ``a`` (width x features), ``w`` (width x inputs) and, optionally,
-    ``b`` (width). With ``mesh``, the neurons are split over that mesh's one axis.
+    ``b`` (width). ``backend`` is ``"fused"`` (the C kernel), ``"xla"``, or ``"auto"`` for the faster
+    of those that can run. With ``mesh``, the neurons are split over that mesh's one axis.
     """
 
     activation: Activation = "sigmoid"
@@ -30,34 +35,67 @@ class Network(eqx.Module):
 
     def __check_init__(self) -> None:
         activation_function(self.activation)
+        if self.backend not in get_args(Backend):
+            raise InputError(f"Unknown backend {self.backend!r}. Use auto, fused or xla.")
+        if self.mesh is not None and len(self.mesh.axis_names) != 1:
+            raise InputError(f"mesh must have one axis; this one has {self.mesh.axis_names}.")
 
     def __call__(
-        self, measure: Measure, x: Float[Array, "samples inputs"]
-    ) -> Float[Array, "samples features"]:
-        neurons = measure.particles
-        a, w, x = neurons["a"] * measure.weights[:, None], neurons["w"], jnp.asarray(x)
-        if "b" in neurons:
+        self, measure: Measure, x: Float[Array, "*samples inputs"]
+    ) -> Float[Array, "*samples features"]:
+        x = jnp.asarray(x)
+        _require_shapes(measure, x)
+        neurons, samples = measure.particles, x.shape[:-1]
+        a, w = neurons["a"] * measure.weights[:, None], neurons["w"]
+        x = x.reshape(math.prod(samples), x.shape[-1])
+        if "b" in neurons:  # the weight of one more input, which is always 1
             w = jnp.column_stack([w, neurons["b"]])
-            x = jnp.concatenate([x, jnp.ones_like(x[..., :1])], axis=-1)
-        layer = functools.partial(tiled_layer, activation_function(self.activation))
+            x = jnp.pad(x, ((0, 0), (0, 1)), constant_values=1)
+        activation = Nonlinearity(self._name, activation_function(self.activation))
+        features: Callable[..., Array] = functools.partial(layer, activation, self.backend)
         if self.mesh is not None:
-            layer = functools.partial(_across_devices, self.mesh, layer)
-        return layer(a, w, x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], a.shape[1])
+            features = functools.partial(_across_devices, self.mesh, features)
+        return features(a, w, x).reshape(*samples, a.shape[1])
 
     def chosen_backend(
         self, *, width: int, samples: int, input_dim: int, num_features: int, dtype: DTypeLike
     ) -> Literal["fused", "xla"]:
         """The implementation that a call of this size runs on."""
-        return "xla"
+        share = width if self.mesh is None else math.ceil(width / self.mesh.size)
+        return choose(
+            self.backend, self._name, Sizes(share, samples, input_dim, num_features), dtype
+        )
+
+    @property
+    def _name(self) -> str:
+        return self.activation if isinstance(self.activation, str) else ""
+
+
+def _require_shapes(measure: Measure, x: Array) -> None:
+    # The kernel reads raw memory, so it must never see arrays that disagree.
+    neurons, width = measure.particles, measure.size
+    shapes = jax.tree.map(jnp.shape, neurons)
+    if not (
+        isinstance(neurons, dict)
+        and {"a", "w"} <= neurons.keys()
+        and shapes["a"][:-1] == (width,)
+        and x.ndim > 0
+        and shapes["w"] == (width, x.shape[-1])
+        and shapes.get("b", (width,)) == (width,)
+    ):
+        raise InputError(
+            f"A network of {width} neurons needs particles a ({width} x features), w ({width} x "
+            f"inputs) and perhaps b ({width}), and x (samples x inputs); got {shapes} and x {x.shape}."
+        )
 
 
 def _across_devices(
-    mesh: jax.sharding.Mesh, layer: Callable[..., Array], a: Array, w: Array, x: Array
+    mesh: jax.sharding.Mesh, features: Callable[..., Array], a: Array, w: Array, x: Array
 ) -> Float[Array, "samples features"]:
     (axis,) = mesh.axis_names
     split, whole = jax.sharding.PartitionSpec(axis), jax.sharding.PartitionSpec()
     summed = jax.shard_map(
-        lambda a, w, x: jax.lax.psum(layer(a, w, x), axis),
+        lambda a, w, x: jax.lax.psum(features(a, w, x), axis),
         mesh=mesh,
         in_specs=(split, split, whole),
         out_specs=whole,

@@ -1,0 +1,155 @@
+"""The layer on the fused C kernel, with derivatives of every order.
+
+All passes are derivatives of one scalar, ``S = sum_ij (g_i . a_j) activation(x_i . w_j)``. The
+features are its gradient in ``g``, the backward pass is its gradient in the rest, and the tangent
+of either is a block of its Hessian. The kernel computes those; higher orders use the tiled path.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Float
+
+from measureflow.networks.compiler import target
+from measureflow.networks.tiled import tiled_layer
+from measureflow.networks.transposable import apply_transposable
+
+KERNEL_ACTIVATIONS = (
+    *("sigmoid", "tanh", "erf", "relu", "softplus", "sin+cos"),
+    *("arcsine", "arc-cosine", "exp"),  # the links of the closed-form Gaussian expectations
+)
+"""In the order of ``enum activation`` in kernel/activations.h."""
+
+_NEURONS, _SAMPLES = ("w", "a"), ("x", "g")
+_BLOCK, _FEWEST_TASKS, _SHORTEST_PART = 64, 8, 256
+
+Arrays = dict[str, Array]
+"""Some of ``a``, ``w``, ``x`` and ``g``, or tangents or gradients of them."""
+
+Names = tuple[str, ...]
+
+
+class Nonlinearity(NamedTuple):
+    """An activation's name in the kernel, and the same function in JAX."""
+
+    name: str
+    function: Callable[[Array], Array]
+
+
+def fused_layer(
+    activation: Nonlinearity,
+    a: Float[Array, "width features"],
+    w: Float[Array, "width inputs"],
+    x: Float[Array, "samples inputs"],
+) -> Float[Array, "samples features"]:
+    """``activation(x @ w.T) @ a``, for non-empty arrays of one dtype, whose kernel is loaded."""
+    return _gradient(activation, ("g",), {"a": a, "w": w, "x": x})["g"]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _gradient(activation: Nonlinearity, wanted: Names, at: Arrays) -> Arrays:
+    return _call_kernel(activation.name, wanted, at, {})
+
+
+def _gradient_jvp(
+    activation: Nonlinearity, wanted: Names, primals: tuple[Arrays], tangents: tuple[Arrays]
+) -> tuple[Arrays, Arrays]:
+    (at,), along = primals, _nonzero(tangents[0])
+    gradient = _gradient(activation, wanted, at)
+
+    def hessian_block(rows: Iterable[str], direction: Arrays) -> Arrays:
+        if list(direction) == ["g"]:  # S is linear in g
+            return _gradient(activation, tuple(rows), at | direction)
+        return _hessian_product(activation, tuple(rows), at, direction)
+
+    # The Hessian is symmetric, so the transpose of one block is another.
+    forward, backward = (functools.partial(hessian_block, rows) for rows in (wanted, along))
+    return gradient, apply_transposable(forward, backward, along, gradient)
+
+
+_gradient.defjvp(_gradient_jvp, symbolic_zeros=True)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _hessian_product(activation: Nonlinearity, wanted: Names, at: Arrays, along: Arrays) -> Arrays:
+    return _call_kernel(activation.name, wanted, at, along)
+
+
+def _hessian_product_jvp(
+    activation: Nonlinearity,
+    wanted: Names,
+    primals: tuple[Arrays, Arrays],
+    tangents: tuple[Arrays, Arrays],
+) -> tuple[Arrays, Arrays]:
+    at, along = primals
+
+    def tiled_gradient(at: Arrays) -> Arrays:
+        layer = functools.partial(tiled_layer, activation.function)
+        features, pull_back = jax.vjp(layer, at["a"], at["w"], at["x"])
+        rest = zip("awx", pull_back(at["g"]), strict=True) if "g" in at else ()
+        return {name: value for name, value in (("g", features), *rest) if name in wanted}
+
+    def tiled_product(at: Arrays, along: Arrays) -> Arrays:
+        return _partial_jvp(tiled_gradient, (at,), (along,))
+
+    tangent = _partial_jvp(tiled_product, primals, tuple(map(_nonzero, tangents)))
+    return _hessian_product(activation, wanted, at, along), tangent
+
+
+_hessian_product.defjvp(_hessian_product_jvp, symbolic_zeros=True)
+
+
+def _nonzero(tangents: Arrays) -> Arrays:
+    return {name: value for name, value in tangents.items() if not isinstance(value, SymbolicZero)}
+
+
+def _partial_jvp(
+    function: Callable[..., Arrays], primals: tuple[Arrays, ...], tangents: tuple[Arrays, ...]
+) -> Arrays:
+    """The tangent of ``function`` when only the arrays named in ``tangents`` move."""
+
+    def of_moving(*moving: Arrays) -> Arrays:
+        return function(*(every | some for every, some in zip(primals, moving, strict=True)))
+
+    moving = [{name: p[name] for name in t} for p, t in zip(primals, tangents, strict=True)]
+    return jax.jvp(of_moving, tuple(moving), tangents)[1]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _call_kernel(activation: str, wanted: Names, at: Arrays, along: Arrays) -> Arrays:
+    """The gradient of S in the ``wanted`` arrays or, given ``along``, its tangent."""
+    results: Arrays = {}
+    for own, other in (_NEURONS, _SAMPLES), (_SAMPLES, _NEURONS):
+        if not (names := [name for name in own if name in wanted]):
+            continue
+        sizes = {name: at[twin].shape[1] for name, twin in zip(own, other, strict=True)}
+        # The order of `enum slot` in kernel/handlers.c.
+        slots = [given.get(name) for side in (own, other) for given in (at, along) for name in side]
+        present = [array is not None for array in slots] + [name in names for name in own]
+        count, dtype = len(at[own[0]]), at["x"].dtype
+        parts = _parts(count, len(at[other[0]]))
+        sums = jax.ffi.ffi_call(
+            target("layer", 8 * dtype.itemsize),
+            [jax.ShapeDtypeStruct((parts, count, sizes[name]), dtype) for name in names],
+            vmap_method="expand_dims",
+        )(
+            *(array for array in slots if array is not None),
+            activation=np.int32(KERNEL_ACTIVATIONS.index(activation)),
+            present=np.int32(sum(1 << slot for slot, given in enumerate(present) if given)),
+        )
+        results |= {name: functools.reduce(jnp.add, s) for name, s in zip(names, sums, strict=True)}
+    return results
+
+
+def _parts(own: int, other: int) -> int:
+    """How many runs to cut the summed side into, so that a short own side still fills the cores.
+
+    It depends on the sizes alone, never on the threads, because it sets the order of summation.
+    """
+    return max(1, min(_FEWEST_TASKS // math.ceil(own / _BLOCK), other // _SHORTEST_PART))

@@ -1,0 +1,130 @@
+// The activations and their first two derivatives, on whole vectors. NaN in gives NaN out.
+#pragma once
+#include "vectors.h"
+
+#include "polynomials.h"
+
+// In the order of KERNEL_ACTIVATIONS in fused.py.
+enum activation { SIGMOID, TANH, ERF, RELU, SOFTPLUS, SIN_PLUS_COS, ARCSINE, ARC_COSINE, EXP };
+
+// The compiler drops whatever a caller does not read.
+typedef struct {
+  vec value, slope, curvature;
+} Jet;
+
+#define LOG2_E ((real)1.4426950408889634)
+#define HALF_PI ((real)1.5707963267948966)
+#define ROOT_OF_EPSILON ((real)(BITS == 32 ? 0x1.6a09e6p-12 : 0x1p-26))
+
+// Pi in three parts, the first two so short that their multiples are exact up to LARGEST_ANGLE.
+#if BITS == 32
+#define ERF_SATURATES 4
+#define LARGEST_ANGLE 8192
+static const real PI_PARTS[] = {0x1.92p+1, 0x1.fb4p-11, 0x1.4442d2p-23};
+#define SCALAR_SIN __builtin_sinf
+#define SCALAR_COS __builtin_cosf
+#else
+#define ERF_SATURATES 6
+#define LARGEST_ANGLE 1048576
+static const real PI_PARTS[] = {0x1.921fb544p+1, 0x1.0b4611a6p-33, 0x1.3198a2e037073p-68};
+#define SCALAR_SIN __builtin_sin
+#define SCALAR_COS __builtin_cos
+#endif
+
+// 2^t = scale * (1 + excess), for t from -BIAS, which gives 0, to BIAS + 1, which gives infinity.
+typedef struct {
+  vec scale, excess;
+} Power;
+
+INLINE Power power_of_two(vec t) {
+  vec rounded = t + (ROUNDER + BIAS), fraction = t - (rounded - (ROUNDER + BIAS));
+  return (Power){(vec)((words)rounded << MANTISSA), fraction * POLYNOMIAL(EXP2, fraction)};
+}
+
+INLINE vec exp2_of(vec t) {
+  Power power = power_of_two(at_least(t, -BIAS));
+  return power.scale * (power.excess + 1);
+}
+
+// 2^t - 1, accurate near zero too.
+INLINE vec exp2_minus_one(vec t) {
+  Power power = power_of_two(t);
+  return power.scale * power.excess + (power.scale - 1);
+}
+
+// log(1 + e), for e from -1/2 to 1.
+INLINE vec log_one_plus(vec e) {
+  vec s = e / (e + 2);
+  return s * POLYNOMIAL(LOG, s * s);
+}
+
+INLINE Jet sigmoid_jet(vec z) {
+  vec s = 1 / (1 + exp2_of(at_most(z * -LOG2_E, BIAS + 1))), slope = s - s * s;
+  return (Jet){s, slope, slope * (1 - 2 * s)};
+}
+
+INLINE Jet tanh_jet(vec z) {
+  vec m = exp2_minus_one(at_least(magnitude(z) * (-2 * LOG2_E), -BIAS));
+  vec t = with_sign_of(m / (m + 2), z), slope = 1 - t * t;
+  return (Jet){t, slope, -2 * t * slope};
+}
+
+INLINE Jet erf_jet(vec z) {
+  vec t = at_most(magnitude(z), ERF_SATURATES);
+  vec slope = (real)1.1283791670955126 * exp2_of(z * z * -LOG2_E);
+  return (Jet){with_sign_of(exp2_minus_one(t * POLYNOMIAL(ERFC, t)), z), slope, -2 * z * slope};
+}
+
+INLINE Jet relu_jet(vec z) {
+  return (Jet){at_least(z, 0), choose(z > 0, splat(1), splat(0)), splat(0)};
+}
+
+INLINE Jet softplus_jet(vec z) {
+  vec e = exp2_of(magnitude(z) * -LOG2_E), larger = 1 / (1 + e);
+  return (Jet){at_least(z, 0) + log_one_plus(e), choose(z < 0, e * larger, larger),
+               e * larger * larger};
+}
+
+// Only for angles up to LARGEST_ANGLE.
+INLINE Jet sin_plus_cos_jet(vec z) {
+  vec rounded = z * (real)0.3183098861837907 + ROUNDER, half_turns = rounded - ROUNDER, r = z;
+  UNROLLED for (int i = 0; i < 3; i++) r -= half_turns * PI_PARTS[i];
+  vec sine = r * POLYNOMIAL(SIN, r * r), cosine = POLYNOMIAL(COS, r * r);
+  words odd = (words)rounded << (BITS - 1);
+  vec value = (vec)((words)(cosine + sine) ^ odd);
+  return (Jet){value, (vec)((words)(cosine - sine) ^ odd), -value};
+}
+
+// The slope has a floor under its root: it is infinite where two neurons are parallel.
+INLINE Jet arcsine_jet(vec z) {
+  vec x = at_most(magnitude(z), 1), cosine = square_root((1 - x) * (1 + x));
+  // Past 45 degrees, measure from the other axis.
+  mask steep = x > cosine;
+  vec s = choose(steep, cosine, x), angle = s * POLYNOMIAL(ARCSIN, s * s);
+  vec slope = 1 / at_least(cosine, ROOT_OF_EPSILON);
+  return (Jet){with_sign_of(choose(steep, HALF_PI - angle, angle), z), slope,
+               choose(cosine < ROOT_OF_EPSILON, splat(0), z * slope * slope * slope)};
+}
+
+// The arc-cosine kernel of degree one (Cho & Saul, 2009), times pi, at the cosine of the angle.
+INLINE Jet arc_cosine_jet(vec z) {
+  Jet arcsine = arcsine_jet(z);
+  vec x = at_most(magnitude(z), 1), slope = HALF_PI + arcsine.value;
+  return (Jet){square_root((1 - x) * (1 + x)) + z * slope, slope, arcsine.slope};
+}
+
+INLINE Jet exp_jet(vec z) {
+  vec value = exp2_of(at_most(z * LOG2_E, BIAS + 1));
+  return (Jet){value, value, value};
+}
+
+// Moves the angles beyond LARGEST_ANGLE into [-pi, pi]. The C library reduces them exactly.
+static void reduce_large_angles(vec *angles, int64_t count) {
+  mask large = {0};
+  for (int64_t i = 0; i < count; i++) large |= magnitude(angles[i]) > LARGEST_ANGLE;
+  signed_word any = 0;
+  UNROLLED for (int lane = 0; lane < LANES; lane++) any |= large[lane];
+  if (!any) return;
+  for (real *z = (real *)angles; z < (real *)(angles + count); z++)
+    if (__builtin_fabs(*z) > LARGEST_ANGLE) *z = __builtin_atan2(SCALAR_SIN(*z), SCALAR_COS(*z));
+}

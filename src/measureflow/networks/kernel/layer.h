@@ -1,0 +1,204 @@
+// Derivatives of S = sum_ij (p_j . q_i) activation(u_j . v_i), with no hidden layer in memory.
+//
+// S is symmetric in its two sides: the neurons, with inner vectors w and outer vectors a, and the
+// samples, with inner vectors x and outer vectors g. So one routine serves every pass. It gives the
+// gradient of S in one side's ("own") vectors, or that gradient's derivative along given tangents.
+// The features are the gradient in g.
+//
+// A block of the own side is transposed into SIMD lanes, and the other side streams past it, a chunk
+// at a time. Each lane is summed in index order, so the result does not depend on threads.
+#pragma once
+#include "activations.h"
+
+#define BLOCK (STRIP * LANES)  // members of the own side that are worked on together
+#ifndef CHUNK
+#define CHUNK 48  // members of the other side in a tile; the tiles stay in the L1 cache
+#endif
+#define MAX_ROWS 6
+
+// Row-major arrays, a row for each member. All but `inner` may be NULL, which stands for zero.
+typedef struct {
+  const real *inner, *outer, *inner_tangent, *outer_tangent;
+  int64_t count;
+} Side;
+
+typedef struct {
+  Side own, other;
+  int64_t inner_size, outer_size;
+  enum activation activation;
+  int64_t parts;  // the other side is cut into this many runs, each with its own partial result
+  real *inner_result, *outer_result;  // parts x own.count x size, or NULL if not wanted
+} Layer;
+
+// A matrix of scalars, which is broadcast against the lanes.
+typedef struct {
+  const real *data;
+  int64_t row_stride, depth_stride;
+} Scalars;
+
+INLINE void multiply_rows(int rows, Scalars a, const vec *b, int64_t depth, vec *c, int add) {
+  vec sums[MAX_ROWS][STRIP];
+  UNROLLED for (int r = 0; r < rows; r++)
+    UNROLLED for (int s = 0; s < STRIP; s++) sums[r][s] = a.data[r * a.row_stride] * b[s];
+  for (int64_t t = 1; t < depth; t++) {
+    a.data += a.depth_stride, b += STRIP;
+    UNROLLED for (int r = 0; r < rows; r++)
+      UNROLLED for (int s = 0; s < STRIP; s++) sums[r][s] += a.data[r * a.row_stride] * b[s];
+  }
+  if (add) {
+    UNROLLED for (int r = 0; r < rows; r++)
+      UNROLLED for (int s = 0; s < STRIP; s++) sums[r][s] += c[r * STRIP + s];
+  }
+  UNROLLED for (int r = 0; r < rows; r++)
+    UNROLLED for (int s = 0; s < STRIP; s++) c[r * STRIP + s] = sums[r][s];
+}
+
+// c (rows x BLOCK) = a (rows x depth) b (depth x BLOCK), plus the old c if `add`.
+static __attribute__((noinline)) void multiply(int64_t rows, Scalars a, const vec *b,
+                                               int64_t depth, vec *c, int add) {
+  while (rows > 0) {
+    // Two middling groups at the end run faster than a full one and a thin one.
+    int group = rows >= 2 * MAX_ROWS ? MAX_ROWS : rows > MAX_ROWS ? (rows + 1) / 2 : rows;
+    switch (group) {
+      case 1: multiply_rows(1, a, b, depth, c, add); break;
+      case 2: multiply_rows(2, a, b, depth, c, add); break;
+      case 3: multiply_rows(3, a, b, depth, c, add); break;
+      case 4: multiply_rows(4, a, b, depth, c, add); break;
+      case 5: multiply_rows(5, a, b, depth, c, add); break;
+      default: multiply_rows(6, a, b, depth, c, add);
+    }
+    rows -= group, a.data += group * a.row_stride, c += group * STRIP;
+  }
+}
+
+// One number for each pair of a chunk's member and a block's. `activate` works in place.
+typedef struct {
+  vec z[CHUNK * STRIP];          // u . v, then activation(z)
+  vec gain[CHUNK * STRIP];       // p . q, then activation'(z) p . q
+  vec z_tangent[CHUNK * STRIP];  // the tangents of those two, before and after
+  vec gain_tangent[CHUNK * STRIP];
+} Tiles;
+
+enum order { VALUES, SLOPES, TANGENTS };
+
+INLINE void activate_with(Jet jet(vec), enum order order, Tiles *tiles, int64_t count) {
+  vec *z = tiles->z, *gain = tiles->gain, *dz = tiles->z_tangent, *dgain = tiles->gain_tangent;
+  if (order == VALUES) {
+    for (int64_t i = 0; i < count; i++) z[i] = jet(z[i]).value;
+  } else if (order == SLOPES) {
+    for (int64_t i = 0; i < count; i++) {
+      Jet at = jet(z[i]);
+      z[i] = at.value, gain[i] *= at.slope;
+    }
+  } else {
+    for (int64_t i = 0; i < count; i++) {
+      Jet at = jet(z[i]);
+      dgain[i] = at.slope * dgain[i] + at.curvature * dz[i] * gain[i];
+      z[i] = at.value, gain[i] *= at.slope, dz[i] *= at.slope;
+    }
+  }
+}
+
+static void activate(enum activation activation, enum order order, Tiles *tiles, int64_t count) {
+  switch (activation) {
+    case SIGMOID: activate_with(sigmoid_jet, order, tiles, count); break;
+    case TANH: activate_with(tanh_jet, order, tiles, count); break;
+    case ERF: activate_with(erf_jet, order, tiles, count); break;
+    case RELU: activate_with(relu_jet, order, tiles, count); break;
+    case SOFTPLUS: activate_with(softplus_jet, order, tiles, count); break;
+    case ARCSINE: activate_with(arcsine_jet, order, tiles, count); break;
+    case ARC_COSINE: activate_with(arc_cosine_jet, order, tiles, count); break;
+    case EXP: activate_with(exp_jet, order, tiles, count); break;
+    case SIN_PLUS_COS:
+      reduce_large_angles(tiles->z, count);
+      activate_with(sin_plus_cos_jet, order, tiles, count);
+  }
+}
+
+// What the inner vectors, or the outer ones, need while a block is worked on.
+typedef struct {
+  int64_t size;
+  const vec *own, *own_tangent;       // the block, transposed
+  const real *other, *other_tangent;  // the whole other side
+  vec *sums;                          // the block's result, transposed
+} Vectors;
+
+static const vec *to_lanes(const real *rows, int64_t first, int64_t count, int64_t size, vec *to) {
+  if (!rows) return NULL;
+  if (count < BLOCK) memset(to, 0, size * STRIP * sizeof(vec));
+  transpose(rows + first * size, size, (real *)to, BLOCK, count, size);
+  return to;
+}
+
+// The dot products of a chunk's vectors with the block's, and their tangents.
+static void pair_up(const Vectors *v, int64_t first, int64_t count, vec *dots, vec *tangents) {
+  Scalars other = {v->other + first * v->size, v->size, 1};
+  multiply(count, other, v->own, v->size, dots, 0);
+  if (!tangents) return;
+  if (v->own_tangent) multiply(count, other, v->own_tangent, v->size, tangents, 0);
+  if (v->other_tangent) {
+    other.data = v->other_tangent + first * v->size;
+    multiply(count, other, v->own, v->size, tangents, v->own_tangent != NULL);
+  }
+  if (!v->own_tangent && !v->other_tangent) memset(tangents, 0, count * STRIP * sizeof(vec));
+}
+
+// Adds a chunk's vectors, weighted by a tile, to the sums; or else adds the tangent of that.
+static void gather(const Vectors *v, int64_t first, int64_t count, const vec *tile,
+                   const vec *tangents) {
+  Scalars other = {v->other + first * v->size, 1, v->size};
+  multiply(v->size, other, tangents ? tangents : tile, count, v->sums, 1);
+  if (tangents && v->other_tangent) {
+    other.data = v->other_tangent + first * v->size;
+    multiply(v->size, other, tile, count, v->sums, 1);
+  }
+}
+
+static int64_t layer_tasks(const Layer *layer) {
+  return ceil_div(layer->own.count, BLOCK) * layer->parts;
+}
+
+static int64_t layer_scratch_bytes(const Layer *layer) {
+  return sizeof(Tiles) + 3 * (layer->inner_size + layer->outer_size) * STRIP * sizeof(vec);
+}
+
+// One block against one part of the other side. `scratch` is aligned for vectors.
+static void layer_task(const Layer *layer, int64_t task, void *scratch) {
+  const Side own = layer->own, other = layer->other;
+  const int64_t d = layer->inner_size, k = layer->outer_size;
+  const int64_t blocks = ceil_div(own.count, BLOCK), part = task / blocks;
+  const int64_t first = task % blocks * BLOCK, count = smaller(BLOCK, own.count - first);
+  const int tangents =
+      own.inner_tangent || own.outer_tangent || other.inner_tangent || other.outer_tangent;
+  const enum order order = tangents ? TANGENTS : layer->inner_result ? SLOPES : VALUES;
+
+  Tiles *tiles = scratch;
+  vec *sums = (vec *)(tiles + 1), *lanes = sums + (d + k) * STRIP, *moves = lanes + (d + k) * STRIP;
+  const Vectors inner = {d, to_lanes(own.inner, first, count, d, lanes),
+                         to_lanes(own.inner_tangent, first, count, d, moves),
+                         other.inner, other.inner_tangent, sums};
+  const Vectors outer = {k, to_lanes(own.outer, first, count, k, lanes + d * STRIP),
+                         to_lanes(own.outer_tangent, first, count, k, moves + d * STRIP),
+                         other.outer, other.outer_tangent, sums + d * STRIP};
+  if (layer->inner_result) memset(inner.sums, 0, d * STRIP * sizeof(vec));
+  memset(outer.sums, 0, k * STRIP * sizeof(vec));
+  if (tangents) memset(tiles, 0, sizeof *tiles);
+  vec *z_tangent = tangents ? tiles->z_tangent : NULL;
+  vec *gain_tangent = tangents ? tiles->gain_tangent : NULL;
+
+  const int64_t end = other.count * (part + 1) / layer->parts;
+  for (int64_t start = other.count * part / layer->parts; start < end; start += CHUNK) {
+    const int64_t rows = smaller(CHUNK, end - start);
+    pair_up(&inner, start, rows, tiles->z, z_tangent);
+    if (layer->inner_result) pair_up(&outer, start, rows, tiles->gain, gain_tangent);
+    activate(layer->activation, order, tiles, rows * STRIP);
+    if (layer->outer_result) gather(&outer, start, rows, tiles->z, z_tangent);
+    if (layer->inner_result) gather(&inner, start, rows, tiles->gain, gain_tangent);
+  }
+
+  const int64_t row = part * own.count + first;
+  if (layer->inner_result)
+    transpose((real *)inner.sums, BLOCK, layer->inner_result + row * d, d, d, count);
+  if (layer->outer_result)
+    transpose((real *)outer.sums, BLOCK, layer->outer_result + row * k, k, k, count);
+}

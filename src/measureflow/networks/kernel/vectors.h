@@ -1,0 +1,124 @@
+// Portable SIMD, on the vector extensions of GCC and Clang. BITS (32 or 64) sets the precision.
+#pragma once
+#include <stdint.h>
+#include <string.h>
+
+#if BITS == 32
+typedef float real;
+typedef int32_t signed_word;
+typedef uint32_t word;
+#define MANTISSA 23
+#define BIAS 127
+#else
+typedef double real;
+typedef int64_t signed_word;
+typedef uint64_t word;
+#define MANTISSA 52
+#define BIAS 1023
+#endif
+
+// STRIP vectors side by side, times six rows, fill the registers with running sums.
+#if defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#define STRIP 4
+#elif defined(__AVX__)
+#define VECTOR_BYTES 32
+#define STRIP 2
+#elif defined(__aarch64__)
+#define VECTOR_BYTES 16
+#define STRIP 4
+#else
+#define VECTOR_BYTES 16
+#define STRIP 2
+#endif
+#define LANES (VECTOR_BYTES * 8 / BITS)
+
+typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
+typedef word words __attribute__((vector_size(VECTOR_BYTES)));
+typedef signed_word mask __attribute__((vector_size(VECTOR_BYTES)));
+
+#define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLLED _Pragma("unroll")
+#else
+#define UNROLLED _Pragma("GCC unroll 64")
+#endif
+
+#define SIGN_BIT ((word)1 << (BITS - 1))
+// Adding this rounds to a whole number, and leaves that number in the low bits.
+#define ROUNDER ((real)((word)3 << (MANTISSA - 1)))
+
+INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+INLINE vec splat(real value) { return value - (vec){0}; }
+
+INLINE vec choose(mask where, vec yes, vec no) {
+  return (vec)(((mask)no & ~where) | ((mask)yes & where));
+}
+
+// Both let NaN through.
+INLINE vec at_most(vec x, real limit) { return choose(x > limit, splat(limit), x); }
+INLINE vec at_least(vec x, real limit) { return choose(x < limit, splat(limit), x); }
+
+INLINE vec magnitude(vec x) { return (vec)((words)x & ~SIGN_BIT); }
+INLINE vec with_sign_of(vec x, vec y) { return (vec)((words)magnitude(x) | ((words)y & SIGN_BIT)); }
+
+INLINE vec square_root(vec x) {
+  for (int lane = 0; lane < LANES; lane++)
+    x[lane] = BITS == 32 ? __builtin_sqrtf(x[lane]) : __builtin_sqrt(x[lane]);
+  return x;
+}
+
+INLINE vec horner(vec t, const real *coefficients, int count) {
+  vec sum = splat(coefficients[0]);
+  UNROLLED for (int i = 1; i < count; i++) sum = sum * t + coefficients[i];
+  return sum;
+}
+#define POLYNOMIAL(name, t) horner(t, name, sizeof name / sizeof *name)
+
+#define PAIR(i) i, LANES + i
+#if LANES == 2
+#define INTERLEAVED(i) PAIR(i)
+#elif LANES == 4
+#define INTERLEAVED(i) PAIR(i), PAIR(i + 1)
+#elif LANES == 8
+#define INTERLEAVED(i) PAIR(i), PAIR(i + 1), PAIR(i + 2), PAIR(i + 3)
+#else
+#define INTERLEAVED(i) \
+  PAIR(i), PAIR(i + 1), PAIR(i + 2), PAIR(i + 3), PAIR(i + 4), PAIR(i + 5), PAIR(i + 6), PAIR(i + 7)
+#endif
+#ifdef __clang__
+#define INTERLEAVE(a, b, from) __builtin_shufflevector(a, b, INTERLEAVED(from))
+#else
+#define INTERLEAVE(a, b, from) __builtin_shuffle(a, b, (mask){INTERLEAVED(from)})
+#endif
+
+// Transposes one LANES x LANES square. Neither side need be aligned.
+static void transpose_square(const real *from, int64_t from_stride, real *to, int64_t to_stride) {
+  vec rows[LANES], next[LANES];
+  UNROLLED for (int i = 0; i < LANES; i++) memcpy(&rows[i], from + i * from_stride, sizeof(vec));
+  UNROLLED for (int pass = 0; pass < __builtin_ctz(LANES); pass++) {
+    UNROLLED for (int i = 0; i < LANES / 2; i++) {
+      next[2 * i] = INTERLEAVE(rows[i], rows[i + LANES / 2], 0);
+      next[2 * i + 1] = INTERLEAVE(rows[i], rows[i + LANES / 2], LANES / 2);
+    }
+    UNROLLED for (int i = 0; i < LANES; i++) rows[i] = next[i];
+  }
+  UNROLLED for (int i = 0; i < LANES; i++) memcpy(to + i * to_stride, &rows[i], sizeof(vec));
+}
+
+// Transposes a rows x columns matrix. The last square of a ragged side overlaps its neighbour.
+static void transpose(const real *from, int64_t from_stride, real *to, int64_t to_stride,
+                      int64_t rows, int64_t columns) {
+  if (rows < LANES || columns < LANES) {
+    for (int64_t i = 0; i < rows; i++)
+      for (int64_t j = 0; j < columns; j++) to[j * to_stride + i] = from[i * from_stride + j];
+    return;
+  }
+  for (int64_t row = 0; row < rows; row += LANES)
+    for (int64_t column = 0; column < columns; column += LANES) {
+      int64_t i = smaller(row, rows - LANES), j = smaller(column, columns - LANES);
+      transpose_square(from + i * from_stride + j, from_stride, to + j * to_stride + i, to_stride);
+    }
+}
