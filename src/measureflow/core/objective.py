@@ -7,7 +7,7 @@ accept any number of particles.
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -32,6 +32,9 @@ class Objective(eqx.Module):
     Array fields are traced, so changing their values does not recompile. Other fields are static.
     """
 
+    evaluates_in_float64: ClassVar[bool] = False
+    """Whether :meth:`evaluate` may use float64 in a float32 run."""
+
     @abc.abstractmethod
     def loss(self, measure: Measure, head: Head, batch: Batch) -> Scalar:
         """The training loss on one batch."""
@@ -51,6 +54,10 @@ class Objective(eqx.Module):
     def evaluate(self, measure: Measure, head: Head) -> dict[str, Scalar]:
         """One row of history: the population loss under ``"loss"``, and any other metrics."""
         return {"loss": self.loss(measure, head, self.evaluation_batch())}
+
+    def population(self) -> "Objective":
+        """This objective without sampling noise, if it has such a form; otherwise itself."""
+        return self
 
     def validate(self, measure: Measure) -> None:
         """Raise ``InputError`` if a flow cannot start from ``measure``. Sees shapes only."""

@@ -1,5 +1,6 @@
 """The one host loop: compiled blocks of steps, with records, triggers and stops between them."""
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -15,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int, UInt32
 
 from measureflow.core.arguments import hyperparameter, whole_number
 from measureflow.core.measure import Measure, Prior
-from measureflow.core.objective import Scalar
+from measureflow.core.objective import Head, Objective, Scalar
 from measureflow.errors import ComputationError, InputError, MeasureflowWarning
 from measureflow.flow.flow import (
     Flow,
@@ -27,6 +28,7 @@ from measureflow.flow.flow import (
     stream_key,
 )
 from measureflow.flow.result import Result, Status
+from measureflow.memory import require_memory
 
 Row = dict[str, float]
 
@@ -34,6 +36,7 @@ Callback = Callable[[State, Row | None], bool | None]
 """Called after each block with the state and its new history row, if any. True stops the run."""
 
 MAX_STEPS = 2**31 - 1
+_COPIES = 10  # of the particles: gradient, moments, best and last sound states, and temporaries
 _BLOCK_SECONDS = 1.0  # so that progress, Ctrl-C and checkpoints stay prompt when steps are slow
 
 
@@ -75,6 +78,9 @@ def initial_state(flow: Flow, start: Prior | Measure, particles: int | None, see
             raise InputError(f"particles={particles}, but the starting measure has {start.size}.")
     elif callable(start):
         particles = whole_number("particles (how many to draw from the prior)", particles)
+        one = eqx.filter_eval_shape(start, jax.eval_shape(jax.random.key, 0), 1)
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
+        require_memory(_COPIES * particles * size, f"A run with {particles:,} particles", "Use fewer.")
     else:
         raise InputError(
             "start must be a Measure, a State or a prior(key, count); "
@@ -173,14 +179,17 @@ class Runner:
             self.status = self.status or "interrupted"
 
     def _evaluate(self, state: State) -> tuple[Row, str | None]:
+        objective = self.flow.objective
+        with jax.enable_x64(True) if objective.evaluates_in_float64 else contextlib.nullcontext():
+            evaluated = _evaluate(objective, state.measure, state.head)
         metrics, finite, clock, counts = jax.device_get(
-            (*_evaluate(self.flow, state), state.clock, state.events.count)
+            (*evaluated, state.clock, state.events.count)
         )
         row: Row = {"step": self.step, "time": float(clock[0]), "loss": float(metrics["loss"])}
         row |= {name: float(value) for name, value in metrics.items()}
         for event, count in zip(self.flow.events, counts, strict=True):
             row[event.name] = row.get(event.name, 0) + int(count)
-        problem = self.flow.objective.failure(row) if finite else None
+        problem = objective.failure(row) if finite else None
         if problem is None and not (finite and math.isfinite(row["loss"])):
             what = f"the loss is {row['loss']}" if finite else "the parameters are not finite"
             advice = "Lower the step size, and check" if self.step else "Check"
@@ -236,8 +245,10 @@ def _init(
 
 
 @eqx.filter_jit
-def _evaluate(flow: Flow, state: State) -> tuple[dict[str, Scalar], Bool[Array, ""]]:
-    metrics = flow.objective.evaluate(state.measure, state.head)
+def _evaluate(
+    objective: Objective, measure: Measure, head: Head
+) -> tuple[dict[str, Scalar], Bool[Array, ""]]:
+    metrics = objective.evaluate(measure, head)
     require_scalar(metrics["loss"])
-    leaves = jax.tree.leaves((state.measure, state.head))
+    leaves = jax.tree.leaves((measure, head))
     return metrics, jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]))

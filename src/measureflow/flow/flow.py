@@ -138,7 +138,7 @@ class Flow(eqx.Module):
         position, memory = self.stepper.move(
             Position(measure.particles, state.head),
             state.memory,
-            Slope(loss, measure.weights, state.step, key),
+            Slope(loss, measure.weights, state.step, key, sampled=batch is not None),
         )
         return dataclasses.replace(
             state,

@@ -39,6 +39,7 @@ class Slope(NamedTuple):
     weights: Float[Array, " particles"]
     step: Step
     key: PRNGKeyArray
+    sampled: bool  # whether the next step sees another batch
 
     def gradient(self, position: Position) -> Position:
         """The gradient in L2(mu) for the particles, and the ordinary one for the head."""

@@ -1,0 +1,212 @@
+"""The in-context risk of Kim & Suzuki, with the attention layer solved."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from measureflow.core.arguments import hyperparameter, whole_number
+from measureflow.core.measure import Measure
+from measureflow.core.objective import Batch, Head, Objective, Scalar
+from measureflow.errors import InputError
+from measureflow.icl.moments import Moments
+from measureflow.icl.neurons import NeuronPrior, require_shapes
+from measureflow.icl.tasks import task_errors
+from measureflow.icl.teacher import AFFORDABLE_KERNEL_ENTRIES, Teacher
+from measureflow.memory import require_memory
+from measureflow.networks.activations import Activation
+from measureflow.networks.expectations import gaussian_moment, kernel_entries
+from measureflow.networks.network import Backend, Network
+
+Matrix = Float[Array, "features features"]
+Features = Float[Array, "samples features"]
+
+_EVALUATION_SEED = 0xE7A1
+_BLOW_UP = 1e6  # times the loss of predicting zero
+
+
+class FeatureRisk(Objective):
+    """The paper's static model, equation 2: the attention matrix is solved at every step.
+
+    The student has the teacher's ``num_features`` and ``activation`` unless they are given. With
+    ``expectation="sampled"`` each step draws ``prompt_length`` inputs; ``"exact"`` uses closed
+    forms. The reported loss is exact where it can be, and otherwise is measured on
+    ``evaluation_size`` fixed inputs. ``bias`` and ``weight_scale`` shape :attr:`prior`.
+    """
+
+    evaluates_in_float64: ClassVar[bool] = True  # a small loss is a difference of large traces
+
+    teacher: Teacher
+    network: Network
+    prior: NeuronPrior
+    expectation: Literal["sampled", "exact"]
+    prompt_length: int
+    evaluation_size: int
+    condition_limit: float = eqx.field(repr=False)
+
+    def __init__(
+        self,
+        teacher: Teacher,
+        *,
+        num_features: int | None = None,
+        activation: Activation | None = None,
+        bias: bool = False,
+        weight_scale: float = 2.0,
+        expectation: Literal["sampled", "exact"] = "sampled",
+        prompt_length: int = 1000,
+        evaluation_size: int = 8192,
+        backend: Backend = "auto",
+        mesh: jax.sharding.Mesh | None = None,
+    ) -> None:
+        if not isinstance(teacher, Teacher):
+            raise InputError("teacher must be a Teacher, such as Teacher.random(20, 5).")
+        k = whole_number(
+            "num_features", teacher.num_features if num_features is None else num_features
+        )
+        scale = float(hyperparameter("weight_scale", weight_scale, above=0))
+        self.teacher = teacher.on_backend(backend)
+        self.network = Network(activation or teacher.network.activation, backend, mesh)
+        self.prior = NeuronPrior(teacher.input_dim, k, scale, bias)
+        self.expectation = expectation
+        self.prompt_length = whole_number("prompt_length", prompt_length)
+        self.evaluation_size = whole_number("evaluation_size", evaluation_size, at_least=k + 1)
+        self.condition_limit = 1e13 if jnp.result_type(float) == jnp.float64 else 3e6
+        if expectation not in ("sampled", "exact"):
+            raise InputError(f'expectation must be "sampled" or "exact"; got {expectation!r}.')
+        if type(self) is FeatureRisk and expectation == "sampled":
+            whole_number("prompt_length (to solve for W)", prompt_length, at_least=k + 1)
+        samples = max(self.prompt_length, self.evaluation_size)
+        require_memory(
+            16 * samples * (teacher.input_dim + k + teacher.num_features),
+            f"A batch of {samples:,} inputs",
+            "Lower prompt_length or evaluation_size.",
+        )
+        self._require_closed_form(bias)
+
+    def validate(self, measure: Measure) -> None:
+        width, k = measure.size, self.prior.num_features
+        shapes = {"a": (width, k), "w": (width, self.teacher.input_dim), "b": (width,)}
+        require_shapes("The particles", measure.particles, shapes)
+        whole_number("The width (one neuron for each feature)", width, at_least=k)
+        self._require_closed_form("b" in measure.particles)
+
+    def sample(self, key: PRNGKeyArray) -> Batch:
+        if self.expectation == "exact":
+            return None
+        return self.teacher.inputs.sample(key, self.prompt_length, float)
+
+    def evaluation_batch(self) -> Batch:
+        return None if self.expectation == "exact" else self._evaluation_inputs()
+
+    def population(self) -> "FeatureRisk":
+        if self._closed_form_obstacle(self.prior.bias):
+            return self
+        return eqx.tree_at(lambda risk: risk.expectation, self, "exact")
+
+    def moments(self, measure: Measure, batch: Float[Array, "samples inputs"] | None) -> Moments:
+        """The moments over ``batch``, or the exact ones if it is None."""
+        if batch is not None:
+            return Moments.of_sample(*self._features(measure, batch))
+        activation, dtype = str(self.network.activation), measure.weights.dtype
+        teacher = jax.tree.map(lambda leaf: leaf.astype(dtype), self.teacher.measure)
+        return Moments(
+            gaussian_moment(activation, measure),
+            gaussian_moment(activation, measure, teacher).T,
+            jnp.asarray(self.teacher.covariance, dtype),
+        )
+
+    def loss(self, measure: Measure, head: Head, batch: Batch) -> Scalar:
+        return self.risk(self.moments(measure, batch), head)
+
+    def risk(self, moments: Moments, head: Head) -> Scalar:
+        return moments.least_risk()
+
+    def attention_matrix(self, moments: Moments, head: Head) -> Matrix:
+        """The matrix W with which the model answers a prompt."""
+        return jnp.linalg.inv(moments.student)
+
+    def reports_exact_loss(self, measure: Measure) -> bool:
+        if self._closed_form_obstacle("b" in measure.particles):
+            return False
+        width = max(measure.size, self.teacher.measure.size)
+        affordable = kernel_entries(self.network.activation, width) <= AFFORDABLE_KERNEL_ENTRIES
+        return affordable or self.expectation == "exact"
+
+    def evaluate(self, measure: Measure, head: Head) -> dict[str, Scalar]:
+        def widened(tree: Any) -> Any:
+            return jax.tree.map(lambda leaf: leaf.astype(float), tree)
+
+        features, true_features = widened(self._features(measure, self._evaluation_inputs()))
+        sampled, head = Moments.of_sample(features, true_features), widened(head)
+        exact = self.reports_exact_loss(measure)
+        moments = self.moments(widened(measure), None) if exact else sampled
+        spectrum = jnp.linalg.eigvalsh(moments.student)
+        return {
+            "loss": jnp.maximum(self.risk(moments, head), 0),
+            "alignment": moments.alignment(),
+            "min_eigenvalue": spectrum[0],
+            "max_eigenvalue": spectrum[-1],
+            "output_moment": measure.weights @ jnp.sum(measure.particles["a"] ** 2, axis=1),
+            **task_errors(features, true_features, self.attention_matrix(sampled, head)),
+        }
+
+    def projection_errors(self) -> dict[str, float]:
+        """Each unseen task's error with the teacher's own features: Proposition B.3's bound."""
+        true_features = self.teacher(self._evaluation_inputs())
+        matrix = jnp.linalg.pinv(true_features.T @ true_features / len(true_features))
+        errors = task_errors(true_features, true_features, matrix)
+        return {name: float(error) for name, error in errors.items()}
+
+    def failure(self, metrics: Mapping[str, float]) -> str | None:
+        least, most = metrics["min_eigenvalue"], metrics["max_eigenvalue"]
+        if metrics["loss"] > _BLOW_UP * np.trace(self.teacher.covariance):
+            return (
+                f"the loss blew up to {metrics['loss']:.3g}. Lower the step size, or use Adam: "
+                "plain SGD is stiff when a head is trained with the neurons."
+            )
+        if not least * self.condition_limit > most:
+            return (
+                f"the feature covariance collapsed (eigenvalues {least:.2g} to {most:.2g}). Lower "
+                "the step size or num_features, use float64, or start from more varied neurons."
+            )
+        return None
+
+    def saddle_free_loss(self) -> float:
+        # Critical points span eigenvectors of the teacher's covariance (Theorem 3.3), so the lowest
+        # saddle is half a gap above the floor. Stay half as far again from it.
+        variances = np.append(np.linalg.eigvalsh(self.teacher.covariance)[::-1], 0)
+        k = min(self.prior.num_features, self.teacher.num_features)
+        tied = variances[k] > 0.95 * variances[k - 1]
+        gap = variances[k - 1] - (0 if tied else variances[k])
+        return self.teacher.floor(k) + float(gap) / 4
+
+    def landscape_report(self, measure: Measure, head: Head) -> Any:
+        from measureflow.icl.diagnosis import report
+
+        return report(self, measure, head)
+
+    def _features(self, measure: Measure, x: Features) -> tuple[Features, Features]:
+        x = x.astype(measure.weights.dtype)
+        return self.network(measure, x), self.teacher(x)
+
+    def _evaluation_inputs(self) -> Float[Array, "samples inputs"]:
+        key = jax.random.key(_EVALUATION_SEED)
+        return self.teacher.inputs.sample(key, self.evaluation_size, jnp.float32)
+
+    def _initial_covariance(self, measure: Measure) -> Matrix:
+        return self.moments(measure, self._evaluation_inputs()).student
+
+    def _closed_form_obstacle(self, bias: bool) -> str | None:
+        if bias:
+            return "the student has biases"
+        if self.network.activation != self.teacher.network.activation:
+            return "the student's activation is not the teacher's"
+        return self.teacher.closed_form_obstacle()
+
+    def _require_closed_form(self, bias: bool) -> None:
+        if self.expectation == "exact" and (obstacle := self._closed_form_obstacle(bias)):
+            raise InputError(f'expectation "exact" has no closed form: {obstacle}. Use "sampled".')
