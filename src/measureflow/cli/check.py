@@ -1,0 +1,57 @@
+"""``measureflow check``: can mean-field SGD learn this polynomial?"""
+
+import json
+from typing import Annotated
+
+import typer
+
+from measureflow.errors import InputError
+
+# A target may begin with a minus sign. With no short options, none of its letters is taken for one.
+SETTINGS = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
+
+
+def command(
+    polynomial: Annotated[
+        list[str], typer.Argument(metavar="POLYNOMIAL", help='In quotes, such as "z1 + z1*z2".')
+    ],
+    activation: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="sin+cos, sigmoid, shifted_sigmoid, tanh, softplus, exp, cos, erf, relu, "
+            "or a polynomial in x.",
+        ),
+    ] = "sin+cos",
+    subspace: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="DIRECTION",
+            help='Test whether this subspace is reflective: "z1 - z2" or "1,-1". Repeat it for '
+            "more directions.",
+        ),
+    ] = None,
+    max_order: Annotated[
+        int | None, typer.Option(metavar="N", help="Search the Taylor flow up to this order.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Can mean-field SGD learn this polynomial, and if not, what stops it?"""
+    from measureflow.learnability import check
+
+    answer = check(
+        _one_target(polynomial), activation, subspace=subspace or None, max_order=max_order
+    )
+    print(json.dumps(answer.to_dict()) if as_json else answer)
+
+
+def _one_target(words: list[str]) -> str:
+    for word in words:
+        if word.startswith("--") and word[2:4].isalpha():
+            raise InputError(f"No such option: {word}. See measureflow check --help.")
+    if len(words) > 1:
+        raise InputError(
+            f"check takes one polynomial, but got {len(words)} words. "
+            'Put it in quotes: measureflow check "z1 + z1*z2".'
+        )
+    return words[0]

@@ -1,0 +1,81 @@
+"""A target and an activation, with each exact fact about them computed when first wanted."""
+
+from functools import cached_property
+from typing import Any
+
+from flint import fmpq
+
+from measureflow.learnability import algebra, reflective
+from measureflow.learnability.activations import read_activation
+from measureflow.learnability.algebra import Terms
+from measureflow.learnability.limits import Budget
+from measureflow.learnability.parser import read_polynomial
+from measureflow.learnability.reflective import Closure, Projection
+from measureflow.learnability.subspaces import Basis, difference
+
+
+class Analysis:
+    def __init__(self, target: Any, activation: Any) -> None:
+        self.polynomial = read_polynomial(target)
+        self.activation = read_activation(activation)
+        self.dimension = len(self.polynomial.variables)
+        self.transform = algebra.hermite_transform(self.polynomial)
+        self.budget = Budget(1.5e8, "finding its subspaces")
+
+    @cached_property
+    def squared_norm(self) -> fmpq:
+        return algebra.squared_norm(self.transform)
+
+    @cached_property
+    def intrinsic(self) -> Basis:
+        """V."""
+        return reflective.intrinsic_subspace(self.transform, self.budget)
+
+    @cached_property
+    def visible(self) -> Terms:
+        """The Hermite terms of degree at most the activation's."""
+        return algebra.select(self.transform, lambda k: k <= self.activation.degree)
+
+    @cached_property
+    def reach(self) -> Closure:
+        """U: the directions that gradients reach."""
+        return reflective.closure(self.visible, self.intrinsic, self.budget)
+
+    @cached_property
+    def reflective(self) -> Basis:
+        """S: the largest reflective subspace."""
+        return difference(self.intrinsic, self.reach.basis, self.dimension, self.budget)
+
+    @cached_property
+    def learnable(self) -> Projection:
+        return reflective.project(self.transform, self.reach.basis, self.budget)
+
+    @cached_property
+    def floor(self) -> fmpq:
+        return self.loss_beside(self.learnable) if self.reflective else fmpq(0)
+
+    @cached_property
+    def active(self) -> Terms:
+        """The Hermite terms that a network with no biases responds to."""
+        return algebra.select(self.transform, self.activation.acts_on)
+
+    @cached_property
+    def plain_reach(self) -> Closure:
+        """U': the directions that a network with no biases reaches."""
+        if len(self.active) == len(self.visible):
+            return self.reach
+        return reflective.closure(self.active, self.reach.basis, self.budget)
+
+    @cached_property
+    def plain_learnable(self) -> Projection:
+        if len(self.active) == len(self.transform):
+            return self.learnable
+        return reflective.project(self.active, self.plain_reach.basis, self.budget)
+
+    @cached_property
+    def plain_floor(self) -> fmpq:
+        return self.loss_beside(self.plain_learnable)
+
+    def loss_beside(self, part: Projection) -> fmpq:
+        """The loss of a network that equals ``part``."""
+        return (self.squared_norm - part.squared_norm) / 2

@@ -1,0 +1,133 @@
+"""Multiplying out what a user wrote. Each operation checks the limits before it does the work."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+from flint import fmpq, fmpq_mpoly, fmpz_poly
+
+from measureflow.learnability import algebra
+from measureflow.learnability.limits import (
+    MAX_DEGREE,
+    MAX_DIGITS,
+    MAX_VARIABLES,
+    Budget,
+    TooLargeError,
+    require_few_terms,
+)
+
+_MAX_BITS = math.ceil(MAX_DIGITS * math.log2(10))
+_LONG_NUMBER = f"A number here has more than {MAX_DIGITS:,} digits, which is the limit."
+
+
+def coordinates(names: Iterable[str]) -> tuple[str, ...]:
+    """The variables in natural order. ``z1`` and ``z3`` alone bring ``z2`` with them."""
+    split = sorted((name.rstrip("0123456789"), _index(name), name) for name in set(names))
+    if len(split) > MAX_VARIABLES:
+        raise TooLargeError(f"There are {len(split)} variables; the limit is {MAX_VARIABLES}.")
+    if not split:
+        return ("z1",)
+    (stem, first, _), (_, last, _) = split[0], split[-1]
+    numbered = all(name == f"{stem}{index}" for _, index, name in split)
+    if numbered and last - min(first, 1) < MAX_VARIABLES:
+        return tuple(f"{stem}{index}" for index in range(min(first, 1), last + 1))
+    return tuple(name for _, _, name in split)
+
+
+def _index(name: str) -> int:
+    digits = re.search(r"[0-9]{1,9}$", name)
+    return int(digits[0]) if digits else -1
+
+
+class Expander:
+    """Arithmetic on polynomials in the given variables."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.variables = coordinates(names)
+        self._ring = algebra.ring(len(self.variables))
+        self._generators = dict(zip(self.variables, self._ring.gens(), strict=True))
+        self._budget = Budget(8e6, "multiplying it out")
+
+    def variable(self, name: str) -> fmpq_mpoly:
+        return self._generators[name]
+
+    def number(self, value: fmpq) -> fmpq_mpoly:
+        return self._checked(self._ring.constant(value))
+
+    def decimal(self, text: str) -> fmpq_mpoly:
+        """A decimal, read exactly: 0.1 is one tenth."""
+        mantissa, _, exponent = text.lower().partition("e")
+        whole, _, fraction = mantissa.partition(".")
+        if len(text) > MAX_DIGITS or abs(int(exponent or 0)) > MAX_DIGITS:
+            raise TooLargeError(_LONG_NUMBER)
+        return self.number(int(whole + fraction) * fmpq(10) ** (int(exponent or 0) - len(fraction)))
+
+    def add(self, parts: Sequence[fmpq_mpoly]) -> fmpq_mpoly:
+        # In pairs, since each addition copies both sides.
+        if len(parts) == 1:
+            return parts[0]
+        middle = len(parts) // 2
+        return self._checked(self.add(parts[:middle]) + self.add(parts[middle:]))
+
+    def multiply(self, left: fmpq_mpoly, right: fmpq_mpoly) -> fmpq_mpoly:
+        self._require_low_degree(left.total_degree() + right.total_degree())
+        pairs = len(left) * len(right)
+        if pairs > 1:
+            words = 1 + (_bits(left) + _bits(right)) / 200 + len(self.variables) / 20
+            self._budget.spend(pairs * words)
+        return self._checked(left * right)
+
+    def power(self, base: fmpq_mpoly, exponent: int) -> fmpq_mpoly:
+        """``exponent`` may be negative only if ``base`` is a constant other than zero."""
+        if base.is_constant():
+            value = constant_value(base)
+            if abs(value) in (0, 1):
+                return self.number(value ** (exponent and 2 + exponent % 2))
+            if (value.height_bits() - 1) * abs(exponent) > _MAX_BITS:
+                raise TooLargeError(_LONG_NUMBER)
+            return self.number(value**exponent)
+        self._require_low_degree(base.total_degree() * exponent)
+        result = base if exponent else self._ring.constant(1)
+        for _ in range(exponent - 1):
+            result = self.multiply(result, base)
+        return result
+
+    def hermite(self, order: int, argument: fmpq_mpoly) -> fmpq_mpoly:
+        """The probabilists' Hermite polynomial."""
+        self._require_low_degree(order * max(argument.total_degree(), 1))
+        previous, current = fmpz_poly([0]), fmpz_poly([1])
+        for k in range(order):
+            previous, current = current, current.left_shift(1) - k * previous
+        result = self._ring.constant(0)
+        for coefficient in reversed(current.coeffs()):
+            result = self.multiply(result, argument) + coefficient
+        return result
+
+    def finish(self, value: fmpq_mpoly) -> algebra.Polynomial:
+        return algebra.Polynomial(self.variables, algebra.terms_of(value))
+
+    def _checked(self, value: fmpq_mpoly) -> fmpq_mpoly:
+        require_few_terms(len(value), "Multiplied out, this")
+        self._budget.spend(20 + 5 * len(value))
+        if _bits(value) > _MAX_BITS:
+            raise TooLargeError(_LONG_NUMBER)
+        return value
+
+    @staticmethod
+    def _require_low_degree(degree: int) -> None:
+        if degree > MAX_DEGREE:
+            size = degree if degree < 10**9 else "over a billion"
+            raise TooLargeError(f"This has degree {size}; the limit is {MAX_DEGREE}.")
+
+
+def constant_value(value: fmpq_mpoly) -> fmpq:
+    return value.coeffs()[0] if len(value) else fmpq(0)
+
+
+def _bits(value: fmpq_mpoly) -> int:
+    """The size of the longest numerator, or of the common denominator."""
+    coefficients = value.coeffs()
+    longest = max(map(fmpq.height_bits, coefficients), default=0)
+    if len(coefficients) < 2:
+        return longest
+    return max(longest, math.lcm(*{int(c.q) for c in coefficients}).bit_length())

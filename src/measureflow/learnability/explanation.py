@@ -1,0 +1,180 @@
+"""A verdict in plain words."""
+
+import html
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from measureflow.learnability.limits import MAX_ORDER
+from measureflow.learnability.notation import as_rational, write_direction, write_number
+
+if TYPE_CHECKING:
+    from measureflow.learnability.answer import Learnability, Vectors
+
+_HEADLINES = {"learnable": "Learnable", "not_learnable": "Not learnable", "undecided": "Undecided"}
+_WIDTH, _LABEL_WIDTH = 96, 22
+
+
+def as_text(answer: "Learnability") -> str:
+    lines = [textwrap.fill(headline(answer), _WIDTH)]
+    for paragraph in paragraphs(answer):
+        lines += ["", textwrap.fill(paragraph, _WIDTH, break_on_hyphens=False)]
+    lines.append("")
+    for label, value in evidence(answer):
+        first, rest = f"  {label:<{_LABEL_WIDTH}}", " " * (_LABEL_WIDTH + 2)
+        lines.append(textwrap.fill(value, _WIDTH, initial_indent=first, subsequent_indent=rest))
+    return "\n".join(lines)
+
+
+def as_html(answer: "Learnability") -> str:
+    cell = 'style="text-align:left;vertical-align:top"'
+    text = "".join(f"<p>{html.escape(paragraph)}</p>" for paragraph in paragraphs(answer))
+    rows = "".join(
+        f"<tr><th {cell}>{label}</th><td {cell}>{html.escape(value)}</td></tr>"
+        for label, value in evidence(answer)
+    )
+    title = f"<p><strong>{html.escape(headline(answer))}</strong></p>"
+    return f'<div style="max-width:48rem">{title}{text}<table>{rows}</table></div>'
+
+
+def headline(answer: "Learnability") -> str:
+    target = _shorten(answer.target)
+    return f"{_HEADLINES[answer.verdict]}: {target}, with activation {_shorten(answer.activation)}"
+
+
+def paragraphs(answer: "Learnability") -> Iterator[str]:
+    yield {"learnable": _learnable, "not_learnable": _not_learnable, "undecided": _undecided}[
+        answer.verdict
+    ](answer)
+    if answer.plain_network_floor > answer.loss_floor:
+        degrees = _join([str(degree) for degree in answer.unseen_degrees])
+        yield (
+            f"A network with no biases and this activation has no Hermite component of degree "
+            f"{degrees}, so its own floor is higher: {write_number(answer.plain_network_floor)}. "
+            "Such a network responds to every degree with sin+cos or shifted_sigmoid."
+        )
+    if (tested := answer.subspace) is not None:
+        name = f"Your subspace, {_span(tested.basis, answer)},"
+        outside = "" if tested.inside_V else " It does not lie inside V."
+        if tested.loss_floor is None:
+            yield (
+                f"{name} is not reflective: weights orthogonal to it are pulled along "
+                f"{tested.witness}.{outside}"
+            )
+        else:
+            yield f"{name} is reflective, with floor {write_number(tested.loss_floor)}.{outside}"
+
+
+def _learnable(answer: "Learnability") -> str:
+    if answer.dim_V == 0:
+        return "The target is a constant, so there is no direction to find."
+    return (
+        "A neuron that starts at zero is pulled into every direction that the target depends on: "
+        f"its Taylor coefficients span V by order {answer.taylor_rank_orders[-1]}. So staged "
+        "training (the first layer, then the second) drives the loss to zero exponentially, at a "
+        "rate that does not depend on the input dimension. The theorem says nothing of plain SGD."
+    )
+
+
+def _not_learnable(answer: "Learnability") -> str:
+    if answer.iso_leap == 1:
+        outlook = "The activation's degree is the obstacle: one that is not a polynomial lifts it."
+    elif answer.iso_leap == 2:
+        outlook = "At finite d, SGD may still escape, after a time of order log d (isoLeap 2)."
+    else:
+        outlook = (
+            f"At finite d, the time to escape grows as a power of d (isoLeap {answer.iso_leap})."
+        )
+    return (
+        f"The subspace S = {_span(answer.S_basis, answer)} is reflective: while the weights are "
+        "orthogonal to S, no gradient points into it. So one-pass SGD keeps a loss of at least "
+        f"{write_number(answer.loss_floor)} for any fixed time, as the input dimension d grows. "
+        f"{outlook}"
+    )
+
+
+def _undecided(answer: "Learnability") -> str:
+    opening = "Neither theorem applies. No subspace is reflective, but "
+    if answer.taylor_rank is None:
+        return f"{opening}the Taylor test needs an activation that is smooth at 0. Try softplus."
+    spanned = f"only {answer.taylor_rank} of the {answer.dim_V} dimensions of V"
+    if answer.taylor_cap_hit:
+        more = (answer.taylor_order_searched or 0) < MAX_ORDER
+        return (
+            f"{opening}the Taylor coefficients up to order {answer.taylor_order_searched} span "
+            f"{spanned}. The search hit its cap there, so that rank is a lower bound: the path may "
+            "be confined to a subspace, or leave it later."
+            + (" To search further, set --max-order (max_order in Python)." if more else "")
+        )
+    if answer.taylor_rank == 0:
+        return (
+            f"{opening}a neuron at zero never moves, because the activation's slope at 0 is zero."
+        )
+    return f"{opening}at any order the Taylor coefficients span {spanned}."
+
+
+def evidence(answer: "Learnability") -> list[tuple[str, str]]:
+    rows = [("Depends on", f"V = {_span(answer.V_basis, answer)}, dimension {answer.dim_V}")]
+    if answer.dim_S:
+        floor, whole = write_number(answer.loss_floor), write_number(answer.zero_network_loss)
+        rows += [
+            ("Reflective", f"S = {_span(answer.S_basis, answer)}, dimension {answer.dim_S}"),
+            ("Loss floor", f"{floor}; the zero network has loss {whole}"),
+            ("Can still be learned", _shorten(answer.learnable_part)),
+        ]
+    else:
+        rows += [("Reflective", "no subspace, so the loss floor is 0")]
+    rows.append(("Floor with no biases", write_number(answer.plain_network_floor)))
+    if answer.taylor_rank is None:
+        rows.append(("Taylor rank", "not defined for this activation"))
+    elif answer.taylor_cap_hit:
+        cap = f"(cap hit at order {answer.taylor_order_searched})"
+        rows.append(("Taylor rank", f"at least {answer.taylor_rank} of {answer.dim_V} {cap}"))
+    else:
+        rows.append(("Taylor rank", f"{answer.taylor_rank} of {answer.dim_V}"))
+    stages = [
+        _shorten(direction or "another direction", 60) + (f" (t^{order})" if order else "")
+        for order, direction in answer.learning_order
+    ]
+    exponent = answer.information_exponent
+    return [
+        *rows,
+        ("Order of learning", ", then ".join(_abridge(stages)) or "no direction moves"),
+        ("Information exponent", "none" if exponent is None else str(exponent)),
+        ("Leap", f"{answer.leap} in these coordinates; isoLeap {answer.iso_leap} in the worst"),
+        ("On the hypercube", f"{'a' if answer.cube_msp else 'not a'} merged staircase"),
+        ("Hypotheses", _hypotheses(answer)),
+    ]
+
+
+def _hypotheses(answer: "Learnability") -> str:
+    bounded, smooth = answer.hypotheses
+    if bounded:
+        return "met: the activation is smooth, and bounded with its first two derivatives"
+    if smooth:
+        return (
+            "the activation is smooth, as the Taylor test needs, but not bounded: the proof of "
+            "the floor (Theorem 3.4) does not cover it"
+        )
+    return (
+        "the activation is neither bounded nor smooth: the proof of the floor (Theorem 3.4) does "
+        "not cover it, and it has no Taylor test"
+    )
+
+
+def _span(basis: "Vectors", answer: "Learnability") -> str:
+    vectors = [{i: as_rational(c) for i, c in enumerate(row) if c} for row in basis]
+    forms = [_shorten(write_direction(vector, answer.variables), 60) for vector in vectors]
+    return f"span({', '.join(_abridge(forms))})" if forms else "{0}"
+
+
+def _abridge(items: list[str]) -> list[str]:
+    return items if len(items) <= 10 else [*items[:7], f"{len(items) - 8} more", items[-1]]
+
+
+def _shorten(text: str, width: int = 240) -> str:
+    return text if len(text) <= width else text[:width].rsplit(" ", 1)[0].rstrip("+- ") + " ..."
+
+
+def _join(items: Sequence[str]) -> str:
+    return " or ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
