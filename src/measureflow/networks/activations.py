@@ -27,6 +27,7 @@ def activation_function(activation: Activation) -> Callable[[Array], Array]:
         return activation
     if activation not in ACTIVATIONS:
         raise InputError(
-            f"Unknown activation {activation!r}. Use one of {', '.join(ACTIVATIONS)}, or a function."
+            f"Unknown activation {activation!r}. "
+            f"Use one of {', '.join(ACTIVATIONS)}, or a function."
         )
     return ACTIVATIONS[activation]

@@ -23,6 +23,7 @@ SOURCES = Path(__file__).parent / "kernel"
 # No -ffast-math: it would drop NaN, and undo the rounding tricks in activations.h.
 FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing")
 _X86_FLAGS = ("-march=native", "-mprefer-vector-width=512")
+_GCC_FLAGS = ("-fschedule-insns", "-fsched-pressure")  # interleave the activations' long chains
 _HANDLERS = ("layer", "normal")
 _LOADING = threading.Lock()
 
@@ -82,16 +83,18 @@ def _compiler() -> list[str]:
     for name in chosen[:1] or ("cc", "gcc", "clang"):
         if path := shutil.which(name):
             native = _X86_FLAGS if platform.machine() == "x86_64" else ()
-            return [path, *chosen[1:], *FLAGS, *_native_unless_chosen(native, chosen)]
+            if any(flag.startswith("-march=") for flag in chosen):
+                native = native[1:]
+            return [path, *chosen[1:], *FLAGS, *native]
     raise _BuildError(f"CC={chosen[0]} was not found" if chosen else "no C compiler was found")
 
 
-def _native_unless_chosen(native: tuple[str, ...], chosen: list[str]) -> tuple[str, ...]:
-    return () if any(flag.startswith(("-march=", "-mcpu=")) for flag in chosen) else native
-
-
 def _load(command: list[str]) -> ctypes.CDLL:
-    path = cache_folder() / f"{_fingerprint(command)}.so"
+    # The predefined macros name the compiler's version, and every CPU feature that it would use.
+    macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
+    if "__clang__" not in macros:
+        command = [*command, *_GCC_FLAGS]
+    path = cache_folder() / f"{_fingerprint(command, macros)}.so"
     try:
         return ctypes.CDLL(str(path))
     except OSError:  # not built yet, or damaged
@@ -107,11 +110,9 @@ def _load(command: list[str]) -> ctypes.CDLL:
             return ctypes.CDLL(str(_build(command, Path(folder))))
 
 
-def _fingerprint(command: list[str]) -> str:
-    # The predefined macros name the compiler's version, and every CPU feature that it would use.
-    macros = sorted(_run([*command, "-dM", "-E", "-x", "c", os.devnull]).splitlines())
+def _fingerprint(command: list[str], macros: str) -> str:
     sources = [path.read_text() for path in sorted(SOURCES.glob("*.[ch]"))]
-    everything = "\n".join([*command, jaxlib.__version__, *macros, *sources])
+    everything = "\n".join([*command, jaxlib.__version__, *sorted(macros.splitlines()), *sources])
     return hashlib.sha256(everything.encode()).hexdigest()[:24]
 
 

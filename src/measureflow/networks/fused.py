@@ -28,9 +28,14 @@ KERNEL_ACTIVATIONS = (
 
 _NEURONS, _SAMPLES = ("w", "a"), ("x", "g")
 _BLOCK, _FEWEST_TASKS, _SHORTEST_PART = 64, 8, 256
+# From this input length, computing z again in the backward pass costs more than storing it.
+_LONG_INPUT, _MOST_KEPT = 128, 2**24
 
 Arrays = dict[str, Array]
-"""Some of ``a``, ``w``, ``x`` and ``g``, or tangents or gradients of them."""
+"""Some of ``a``, ``w``, ``x`` and ``g``, or tangents or gradients of them.
+
+There may also be ``z = x @ w.T``, which only saves work. It has no tangent: ``x`` and ``w`` do.
+"""
 
 Names = tuple[str, ...]
 
@@ -61,7 +66,11 @@ def _gradient_jvp(
     activation: Nonlinearity, wanted: Names, primals: tuple[Arrays], tangents: tuple[Arrays]
 ) -> tuple[Arrays, Arrays]:
     (at,), along = primals, _nonzero(tangents[0])
-    gradient = _gradient(activation, wanted, at)
+    keep = wanted == ("g",) and _worth_keeping(at)
+    results = _gradient(activation, (*wanted, "z") if keep else wanted, at)
+    gradient = {name: results[name] for name in wanted if name != "z"}
+    kept = {"z": results["z"]} if "z" in results else {}
+    at = at | kept
 
     def hessian_block(rows: Iterable[str], direction: Arrays) -> Arrays:
         if list(direction) == ["g"]:  # S is linear in g
@@ -69,8 +78,15 @@ def _gradient_jvp(
         return _hessian_product(activation, tuple(rows), at, direction)
 
     # The Hessian is symmetric, so the transpose of one block is another.
-    forward, backward = (functools.partial(hessian_block, rows) for rows in (wanted, along))
-    return gradient, apply_transposable(forward, backward, along, gradient)
+    forward, backward = (functools.partial(hessian_block, rows) for rows in (gradient, along))
+    tangent = apply_transposable(forward, backward, along, gradient) if along else {}
+    return (
+        {name: results[name] for name in wanted},
+        {
+            name: tangent[name] if name in tangent else jnp.zeros_like(results[name])
+            for name in wanted
+        },
+    )
 
 
 _gradient.defjvp(_gradient_jvp, symbolic_zeros=True)
@@ -106,7 +122,12 @@ _hessian_product.defjvp(_hessian_product_jvp, symbolic_zeros=True)
 
 
 def _nonzero(tangents: Arrays) -> Arrays:
-    return {name: value for name, value in tangents.items() if not isinstance(value, SymbolicZero)}
+    return {n: t for n, t in tangents.items() if n != "z" and not isinstance(t, SymbolicZero)}
+
+
+def _worth_keeping(at: Arrays) -> bool:
+    samples, input_dim = at["x"].shape
+    return input_dim >= _LONG_INPUT and samples * len(at["w"]) <= _MOST_KEPT
 
 
 def _partial_jvp(
@@ -126,24 +147,29 @@ def _call_kernel(activation: str, wanted: Names, at: Arrays, along: Arrays) -> A
     """The gradient of S in the ``wanted`` arrays or, given ``along``, its tangent."""
     results: Arrays = {}
     for own, other in (_NEURONS, _SAMPLES), (_SAMPLES, _NEURONS):
-        if not (names := [name for name in own if name in wanted]):
+        if not set(own) & set(wanted):
             continue
-        sizes = {name: at[twin].shape[1] for name, twin in zip(own, other, strict=True)}
-        # The order of `enum slot` in kernel/handlers.c.
-        slots = [given.get(name) for side in (own, other) for given in (at, along) for name in side]
-        present = [array is not None for array in slots] + [name in names for name in own]
-        count, dtype = len(at[own[0]]), at["x"].dtype
-        parts = _parts(count, len(at[other[0]]))
-        sums = jax.ffi.ffi_call(
+        count, other_count, dtype = len(at[own[0]]), len(at[other[0]]), at["x"].dtype
+        parts = _parts(count, other_count)
+        # In the order of `enum slot` in kernel/handlers.c.
+        inputs = [
+            given.get(name) for side in (own, other) for given in (at, along) for name in side
+        ]
+        inputs.append(at.get("z") if own == _NEURONS else None)
+        shapes = {own[i]: (parts, count, at[other[i]].shape[1]) for i in range(2)}
+        shapes["z"] = (1, count, other_count)
+        present = [array is not None for array in inputs] + [name in wanted for name in shapes]
+        outputs = jax.ffi.ffi_call(
             target("layer", 8 * dtype.itemsize),
-            [jax.ShapeDtypeStruct((parts, count, sizes[name]), dtype) for name in names],
+            [jax.ShapeDtypeStruct(shapes[name], dtype) for name in shapes if name in wanted],
             vmap_method="expand_dims",
         )(
-            *(array for array in slots if array is not None),
+            *(array for array in inputs if array is not None),
             activation=np.int32(KERNEL_ACTIVATIONS.index(activation)),
             present=np.int32(sum(1 << slot for slot, given in enumerate(present) if given)),
         )
-        results |= {name: functools.reduce(jnp.add, s) for name, s in zip(names, sums, strict=True)}
+        for name, output in zip((name for name in shapes if name in wanted), outputs, strict=True):
+            results[name] = functools.reduce(jnp.add, output)
     return results
 
 

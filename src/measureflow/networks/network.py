@@ -25,8 +25,8 @@ class Network(eqx.Module):
     """``h(x) = sum_j weights[j] * a[j] * activation(w[j] @ x + b[j])``.
 
     The particles are a dict of ``a`` (width x features), ``w`` (width x inputs) and, optionally,
-    ``b`` (width). ``backend`` is ``"fused"`` (the C kernel), ``"xla"``, or ``"auto"`` for the faster
-    of those that can run. With ``mesh``, the neurons are split over that mesh's one axis.
+    ``b`` (width). ``backend`` is ``"fused"`` (the C kernel), ``"xla"``, or ``"auto"`` for the
+    faster of those that can run. With ``mesh``, the neurons are split over that mesh's one axis.
     """
 
     activation: Activation = "sigmoid"
@@ -85,7 +85,8 @@ def _require_shapes(measure: Measure, x: Array) -> None:
     ):
         raise InputError(
             f"A network of {width} neurons needs particles a ({width} x features), w ({width} x "
-            f"inputs) and perhaps b ({width}), and x (samples x inputs); got {shapes} and x {x.shape}."
+            f"inputs) and perhaps b ({width}), and x (samples x inputs); "
+            f"got {shapes} and x {x.shape}."
         )
 
 

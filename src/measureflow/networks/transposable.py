@@ -37,9 +37,9 @@ def apply_transposable(
 
         return multiply
 
-    # JAX differentiates the system's matrix for higher derivatives. With symmetric=True it uses this
-    # one function in both directions, rather than transposing it, so a solution carries a flag that
-    # says which direction it came from. XLA folds the flag, and the branch, away.
+    # JAX differentiates the system's matrix for higher derivatives. With symmetric=True it uses
+    # this one function in both directions, rather than transposing it, so a solution carries a flag
+    # saying which direction it came from. XLA folds the flag, and the branch, away.
     def matrix(state: Array) -> Array:
         return jax.lax.cond(state[-1] > 0, triangular(-1, True), triangular(-1, False), state)
 

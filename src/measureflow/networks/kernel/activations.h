@@ -21,14 +21,10 @@ typedef struct {
 #define ERF_SATURATES 4
 #define LARGEST_ANGLE 8192
 static const real PI_PARTS[] = {0x1.92p+1, 0x1.fb4p-11, 0x1.4442d2p-23};
-#define SCALAR_SIN __builtin_sinf
-#define SCALAR_COS __builtin_cosf
 #else
 #define ERF_SATURATES 6
 #define LARGEST_ANGLE 1048576
 static const real PI_PARTS[] = {0x1.921fb544p+1, 0x1.0b4611a6p-33, 0x1.3198a2e037073p-68};
-#define SCALAR_SIN __builtin_sin
-#define SCALAR_COS __builtin_cos
 #endif
 
 // 2^t = scale * (1 + excess), for t from -BIAS, which gives 0, to BIAS + 1, which gives infinity.
@@ -126,5 +122,5 @@ static void reduce_large_angles(vec *angles, int64_t count) {
   UNROLLED for (int lane = 0; lane < LANES; lane++) any |= large[lane];
   if (!any) return;
   for (real *z = (real *)angles; z < (real *)(angles + count); z++)
-    if (__builtin_fabs(*z) > LARGEST_ANGLE) *z = __builtin_atan2(SCALAR_SIN(*z), SCALAR_COS(*z));
+    if (SCALAR(fabs)(*z) > LARGEST_ANGLE) *z = __builtin_atan2(SCALAR(sin)(*z), SCALAR(cos)(*z));
 }

@@ -43,7 +43,7 @@ static int64_t size_of_axes(const XLA_FFI_Buffer *buffer, int64_t from, int64_t 
 }
 
 // The buffers of a call, in the order of their bits in the attribute "present". Others are NULL.
-enum slot { OWN = 0, OTHER = 4, INNER_RESULT = 8, OUTER_RESULT, SLOTS };
+enum slot { OWN = 0, OTHER = 4, KEPT = 8, INNER_RESULT, OUTER_RESULT, KEEP, SLOTS };
 
 typedef struct {
   const XLA_FFI_Buffer *buffers[SLOTS], *result;
@@ -76,7 +76,9 @@ static Layer layer_of(const LayerCall *call, int64_t member) {
                  .activation = call->activation,
                  .parts = call->result->dims[call->batch_rank],
                  .inner_result = batch_member(call, INNER_RESULT, member),
-                 .outer_result = batch_member(call, OUTER_RESULT, member)};
+                 .outer_result = batch_member(call, OUTER_RESULT, member),
+                 .keep = batch_member(call, KEEP, member),
+                 .kept = batch_member(call, KEPT, member)};
 }
 
 static void run_layer_task(const void *job, int64_t index, void *scratch) {

@@ -11,9 +11,7 @@
 #include "activations.h"
 
 #define BLOCK (STRIP * LANES)  // members of the own side that are worked on together
-#ifndef CHUNK
 #define CHUNK 48  // members of the other side in a tile; the tiles stay in the L1 cache
-#endif
 #define MAX_ROWS 6
 
 // Row-major arrays, a row for each member. All but `inner` may be NULL, which stands for zero.
@@ -28,6 +26,9 @@ typedef struct {
   enum activation activation;
   int64_t parts;  // the other side is cut into this many runs, each with its own partial result
   real *inner_result, *outer_result;  // parts x own.count x size, or NULL if not wanted
+  // With long inner vectors it pays to keep u . v for the backward pass. Both are usually NULL.
+  real *keep;        // own.count x other.count, written
+  const real *kept;  // other.count x own.count, read
 } Layer;
 
 // A matrix of scalars, which is broadcast against the lanes.
@@ -84,12 +85,14 @@ enum order { VALUES, SLOPES, TANGENTS };
 INLINE void activate_with(Jet jet(vec), enum order order, Tiles *tiles, int64_t count) {
   vec *z = tiles->z, *gain = tiles->gain, *dz = tiles->z_tangent, *dgain = tiles->gain_tangent;
   if (order == VALUES) {
-    for (int64_t i = 0; i < count; i++) z[i] = jet(z[i]).value;
+    for (int64_t row = 0; row < count; row += STRIP)
+      UNROLLED for (int s = 0; s < STRIP; s++) z[row + s] = jet(z[row + s]).value;
   } else if (order == SLOPES) {
-    for (int64_t i = 0; i < count; i++) {
-      Jet at = jet(z[i]);
-      z[i] = at.value, gain[i] *= at.slope;
-    }
+    for (int64_t row = 0; row < count; row += STRIP)
+      UNROLLED for (int s = 0; s < STRIP; s++) {
+        Jet at = jet(z[row + s]);
+        z[row + s] = at.value, gain[row + s] *= at.slope;
+      }
   } else {
     for (int64_t i = 0; i < count; i++) {
       Jet at = jet(z[i]);
@@ -130,10 +133,10 @@ static const vec *to_lanes(const real *rows, int64_t first, int64_t count, int64
   return to;
 }
 
-// The dot products of a chunk's vectors with the block's, and their tangents.
+// The dot products of a chunk's vectors with the block's, and their tangents. Either may be NULL.
 static void pair_up(const Vectors *v, int64_t first, int64_t count, vec *dots, vec *tangents) {
   Scalars other = {v->other + first * v->size, v->size, 1};
-  multiply(count, other, v->own, v->size, dots, 0);
+  if (dots) multiply(count, other, v->own, v->size, dots, 0);
   if (!tangents) return;
   if (v->own_tangent) multiply(count, other, v->own_tangent, v->size, tangents, 0);
   if (v->other_tangent) {
@@ -152,6 +155,12 @@ static void gather(const Vectors *v, int64_t first, int64_t count, const vec *ti
     other.data = v->other_tangent + first * v->size;
     multiply(v->size, other, tile, count, v->sums, 1);
   }
+}
+
+static void recall(const real *kept, int64_t stride, int64_t rows, int64_t count, vec *tile) {
+  if (count < BLOCK) memset(tile, 0, rows * STRIP * sizeof(vec));
+  for (int64_t row = 0; row < rows; row++)
+    memcpy(tile + row * STRIP, kept + row * stride, count * sizeof(real));
 }
 
 static int64_t layer_tasks(const Layer *layer) {
@@ -174,7 +183,8 @@ static void layer_task(const Layer *layer, int64_t task, void *scratch) {
 
   Tiles *tiles = scratch;
   vec *sums = (vec *)(tiles + 1), *lanes = sums + (d + k) * STRIP, *moves = lanes + (d + k) * STRIP;
-  const Vectors inner = {d, to_lanes(own.inner, first, count, d, lanes),
+  const real *own_inner = layer->kept && !other.inner_tangent ? NULL : own.inner;
+  const Vectors inner = {d, to_lanes(own_inner, first, count, d, lanes),
                          to_lanes(own.inner_tangent, first, count, d, moves),
                          other.inner, other.inner_tangent, sums};
   const Vectors outer = {k, to_lanes(own.outer, first, count, k, lanes + d * STRIP),
@@ -189,7 +199,11 @@ static void layer_task(const Layer *layer, int64_t task, void *scratch) {
   const int64_t end = other.count * (part + 1) / layer->parts;
   for (int64_t start = other.count * part / layer->parts; start < end; start += CHUNK) {
     const int64_t rows = smaller(CHUNK, end - start);
-    pair_up(&inner, start, rows, tiles->z, z_tangent);
+    pair_up(&inner, start, rows, layer->kept ? NULL : tiles->z, z_tangent);
+    if (layer->kept) recall(layer->kept + start * own.count + first, own.count, rows, count, tiles->z);
+    if (layer->keep)
+      transpose((real *)tiles->z, BLOCK, layer->keep + first * other.count + start, other.count,
+                rows, count);
     if (layer->inner_result) pair_up(&outer, start, rows, tiles->gain, gain_tangent);
     activate(layer->activation, order, tiles, rows * STRIP);
     if (layer->outer_result) gather(&outer, start, rows, tiles->z, z_tangent);

@@ -9,12 +9,16 @@ typedef int32_t signed_word;
 typedef uint32_t word;
 #define MANTISSA 23
 #define BIAS 127
+#define SUFFIX "ps"
+#define SCALAR(function) __builtin_##function##f
 #else
 typedef double real;
 typedef int64_t signed_word;
 typedef uint64_t word;
 #define MANTISSA 52
 #define BIAS 1023
+#define SUFFIX "pd"
+#define SCALAR(function) __builtin_##function
 #endif
 
 // STRIP vectors side by side, times six rows, fill the registers with running sums.
@@ -39,7 +43,7 @@ typedef signed_word mask __attribute__((vector_size(VECTOR_BYTES)));
 
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__
-#define UNROLLED _Pragma("unroll")
+#define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define UNROLLED _Pragma("GCC unroll 64")
 #endif
@@ -58,15 +62,30 @@ INLINE vec choose(mask where, vec yes, vec no) {
 }
 
 // Both let NaN through.
-INLINE vec at_most(vec x, real limit) { return choose(x > limit, splat(limit), x); }
-INLINE vec at_least(vec x, real limit) { return choose(x < limit, splat(limit), x); }
+#ifdef __AVX__  // GCC would spend three instructions, and <immintrin.h> is slow to compile.
+#define CLAMP(instruction, comparison) \
+  __asm__(instruction SUFFIX " %1, %2, %0" : "=v"(x) : "v"(x), "v"(splat(limit)))
+#else
+#define CLAMP(instruction, comparison) x = choose(x comparison limit, splat(limit), x)
+#endif
+INLINE vec at_most(vec x, real limit) {
+  CLAMP("vmin", >);
+  return x;
+}
+INLINE vec at_least(vec x, real limit) {
+  CLAMP("vmax", <);
+  return x;
+}
 
 INLINE vec magnitude(vec x) { return (vec)((words)x & ~SIGN_BIT); }
 INLINE vec with_sign_of(vec x, vec y) { return (vec)((words)magnitude(x) | ((words)y & SIGN_BIT)); }
 
 INLINE vec square_root(vec x) {
-  for (int lane = 0; lane < LANES; lane++)
-    x[lane] = BITS == 32 ? __builtin_sqrtf(x[lane]) : __builtin_sqrt(x[lane]);
+#ifdef __AVX__
+  __asm__("vsqrt" SUFFIX " %1, %0" : "=v"(x) : "v"(x));
+#else
+  for (int lane = 0; lane < LANES; lane++) x[lane] = SCALAR(sqrt)(x[lane]);
+#endif
   return x;
 }
 
