@@ -10,8 +10,10 @@ import numpy as np
 from measureflow.errors import InputError
 
 
-def read_arrays(path: str | Path, *, required: Sequence[str] = ()) -> dict[str, np.ndarray]:
-    """Every array in the file. Those in ``required`` must be there, and hold finite numbers."""
+def read_arrays(
+    path: str | Path, *, required: Sequence[str] = (), optional: Sequence[str] = ()
+) -> dict[str, np.ndarray]:
+    """Every array in the file. Those named must hold finite numbers; ``required`` must be there."""
     try:
         with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             arrays = {name: np.asarray(archive[name]) for name in archive.files}
@@ -22,7 +24,7 @@ def read_arrays(path: str | Path, *, required: Sequence[str] = ()) -> dict[str, 
             f"{path} is damaged, or is not an .npz file of plain arrays as numpy.savez writes "
             f"({error})."
         ) from error
-    for name in required:
+    for name in (*required, *(name for name in optional if name in arrays)):
         if name not in arrays:
             raise InputError(
                 f"{path} has no array {name!r}; it holds {sorted(arrays)}. "

@@ -1,11 +1,14 @@
 """The entry point: it lists the commands, and turns errors into messages and exit statuses."""
 
+import contextlib
 import importlib
 import importlib.util
+import os
 import sys
 import warnings
 from typing import Annotated, Any
 
+import platformdirs
 import typer
 
 from measureflow import __version__
@@ -47,8 +50,19 @@ def _options(
     """Mean-field learning: wide networks as particles on a Wasserstein gradient flow."""
 
 
+def _keep_compiled_code() -> None:
+    """Turn on JAX's persistent cache, unless the user has set it up. JAX reads these on import."""
+    folder = platformdirs.user_cache_path("measureflow") / "xla"
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK) and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. Exit status: 0 done, 1 the computation failed, 2 bad input."""
+    _keep_compiled_code()
     with warnings.catch_warnings():
         show_others = warnings.showwarning
 
@@ -60,7 +74,8 @@ def main(arguments: list[str] | None = None) -> None:
 
         warnings.showwarning = show
         try:
-            app(arguments, prog_name="measureflow")
+            words = sys.argv[1:] if arguments is None else arguments
+            app(words, prog_name="measureflow", obj=words)
         except MeasureflowError as error:
             print(f"Error: {error}", file=sys.stderr)
             sys.exit(2 if isinstance(error, InputError) else 1)

@@ -59,6 +59,10 @@ class Objective(eqx.Module):
         """This objective without sampling noise, if it has such a form; otherwise itself."""
         return self
 
+    def on_mesh(self, mesh: jax.sharding.Mesh) -> "Objective":
+        """This objective for particles split over ``mesh``. By default XLA partitions it."""
+        return self
+
     def validate(self, measure: Measure) -> None:
         """Raise ``InputError`` if a flow cannot start from ``measure``. Sees shapes only."""
 

@@ -40,6 +40,10 @@ _COPIES = 10  # of the particles: gradient, moments, best and last sound states,
 _BLOCK_SECONDS = 1.0  # so that progress, Ctrl-C and checkpoints stay prompt when steps are slow
 
 
+class UnsoundStartError(ComputationError):
+    """The objective already fails at the starting state."""
+
+
 def run(
     flow: Flow,
     start: Prior | Measure | State,
@@ -80,7 +84,9 @@ def initial_state(flow: Flow, start: Prior | Measure, particles: int | None, see
         particles = whole_number("particles (how many to draw from the prior)", particles)
         one = eqx.filter_eval_shape(start, jax.eval_shape(jax.random.key, 0), 1)
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one))
-        require_memory(_COPIES * particles * size, f"A run with {particles:,} particles", "Use fewer.")
+        require_memory(
+            _COPIES * particles * size, f"A run with {particles:,} particles", "Use fewer."
+        )
     else:
         raise InputError(
             "start must be a Measure, a State or a prior(key, count); "
@@ -120,7 +126,7 @@ class Runner:
         self._periods = {self.record_every, *(event.when.window for event in flow.events)}
         row, problem = self._evaluate(state)
         if problem:
-            raise ComputationError(f"The run cannot start: {problem}")
+            raise UnsoundStartError(f"The run cannot start: {problem}")
         self._sound = state, row
         self._keep(state, row)
 
@@ -205,6 +211,8 @@ def drive(runners: Sequence[Runner]) -> list[Result]:
         started = time.perf_counter()
         states = jax.block_until_ready(_advance_all(active, len(runners), count))
         longest = max(1, int(count * _BLOCK_SECONDS / (time.perf_counter() - started)))
+        if jax.process_count() > 1:  # clocks differ, and every process must make the same calls
+            longest = MAX_STEPS
         for runner, state in zip(active, states, strict=False):
             runner.end_block(state)
     return [runner.result() for runner in runners]

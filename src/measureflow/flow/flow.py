@@ -19,6 +19,7 @@ from measureflow.core.measure import Measure, Particles
 from measureflow.core.objective import Head, Objective, Scalar, as_objective
 from measureflow.errors import InputError
 from measureflow.flow.events import Event, Jump
+from measureflow.flow.sharding import laid_out, require_even_split
 from measureflow.flow.steppers import Memory, Position, Slope, Stepper
 from measureflow.flow.triggers import Reading
 
@@ -77,13 +78,15 @@ def root_key_of(seed: int) -> UInt32[np.ndarray, "2"]:
 class Flow(eqx.Module):
     """The dynamics of a measure under ``objective``, which may be a plain function of a measure.
 
-    ``constraint`` maps particles back to their domain after every step and every event.
+    ``constraint`` maps particles back to their domain after every step and every event. With
+    ``mesh``, a one-axis ``jax.sharding.Mesh``, the particles are split over its devices.
     """
 
     objective: Objective
     stepper: Stepper
     events: tuple[Event, ...]
     constraint: Callable[[Particles], Particles] | None
+    mesh: jax.sharding.Mesh | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -92,12 +95,15 @@ class Flow(eqx.Module):
         *,
         events: Sequence[Event] = (),
         constraint: Callable[[Particles], Particles] | None = None,
+        mesh: jax.sharding.Mesh | None = None,
     ) -> None:
         if not callable(objective) and not isinstance(objective, Objective):
             raise InputError(f"objective must be an Objective or a function; got {objective!r}.")
         if not isinstance(stepper, Stepper):
             raise InputError(f"stepper must be a Stepper, such as Adam(0.01); got {stepper!r}.")
-        self.objective = as_objective(objective)
+        objective = as_objective(objective)
+        self.objective = objective if mesh is None else objective.on_mesh(mesh)
+        self.mesh = mesh
         self.stepper = stepper
         self.events = tuple(events)
         self.constraint = constraint
@@ -107,12 +113,14 @@ class Flow(eqx.Module):
         self.objective.validate(measure)
         for event in self.events:
             event.validate(measure)
+        if self.mesh is not None:
+            require_even_split(measure, self.mesh)
         root_key = jax.random.key_data(key)
         measure = measure.moved_to(self._constrained(measure.particles))
         head = self.objective.init_head(measure, stream_key(root_key, Stream.HEAD))
         dtype, count = measure.weights.dtype, len(self.events)
         step = jnp.zeros((), jnp.int32)
-        return State(
+        state = State(
             step=step,
             clock=jnp.zeros(2, dtype),
             root_key=root_key,
@@ -124,6 +132,7 @@ class Flow(eqx.Module):
             ),
             best=Snapshot(step, jnp.asarray(jnp.inf, dtype), measure, head),
         )
+        return self._laid_out(state)
 
     def step(self, state: State) -> State:
         """One step of the stepper, without events. It can be jitted and vmapped."""
@@ -140,7 +149,7 @@ class Flow(eqx.Module):
             state.memory,
             Slope(loss, measure.weights, state.step, key, sampled=batch is not None),
         )
-        return dataclasses.replace(
+        moved = dataclasses.replace(
             state,
             step=state.step + 1,
             clock=_compensated_sum(state.clock, self.stepper.duration(state.step)),
@@ -148,6 +157,7 @@ class Flow(eqx.Module):
             head=position.head,
             memory=memory,
         )
+        return self._laid_out(moved)
 
     def react(self, state: State, loss: float) -> State:
         """Judge the triggers whose window ends here, and make their jumps. Runs on the host."""
@@ -173,7 +183,11 @@ class Flow(eqx.Module):
     def _land(self, state: State, jump: Jump) -> State:
         particles = self._constrained(jump.measure.particles)
         memory = self.stepper.after_jump(Position(particles, state.head), state.memory, jump.reborn)
-        return dataclasses.replace(state, measure=jump.measure.moved_to(particles), memory=memory)
+        measure = jump.measure.moved_to(particles)
+        return self._laid_out(dataclasses.replace(state, measure=measure, memory=memory))
+
+    def _laid_out(self, state: State) -> State:
+        return state if self.mesh is None else laid_out(state, self.mesh, state.measure.size)
 
     def _constrained(self, particles: Particles) -> Particles:
         return particles if self.constraint is None else self.constraint(particles)

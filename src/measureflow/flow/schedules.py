@@ -51,7 +51,9 @@ class Piecewise(eqx.Module):
         self.starts = np.array([whole_number("starts", start, at_least=0) for start in starts])
         self.factors = np.array([hyperparameter("factors", f, at_least=0) for f in factors])
         if len(starts) != len(factors) or list(starts[:1]) != [0] or any(np.diff(starts) <= 0):
-            raise InputError("starts must begin at 0, increase, and have one entry for each factor.")
+            raise InputError(
+                "starts must begin at 0, increase, and have one entry for each factor."
+            )
 
     def __call__(self, step: Step) -> Float[Array, ""]:
         return jnp.asarray(self.factors)[jnp.sum(step >= self.starts) - 1]

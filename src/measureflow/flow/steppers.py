@@ -166,7 +166,9 @@ class Adam(GradientDescent):
             mean = jnp.where(born, 0, moment).sum(0) / jnp.maximum(jnp.sum(~reborn), 1)
             return jnp.where(born, mean.astype(moment.dtype), moment)
 
-        first = jax.tree.map(lambda m: jnp.where(per_particle(reborn, m), 0, m), memory.mu.particles)
+        first = jax.tree.map(
+            lambda m: jnp.where(per_particle(reborn, m), 0, m), memory.mu.particles
+        )
         second = jax.tree.map(survivors_mean, memory.nu.particles)
         return memory._replace(
             mu=Position(first, memory.mu.head), nu=Position(second, memory.nu.head)

@@ -1,10 +1,10 @@
 """In-context feature learning (Kim & Suzuki, 2024): an MLP, then linear attention."""
 
 from measureflow.icl.attention import attend
+from measureflow.icl.heads import AttentionRisk, PromptRisk, ThreeLayerRisk
 from measureflow.icl.inputs import Gaussian, Rows, Sampler, Uniform
 from measureflow.icl.neurons import NeuronPrior, unit_ball
 from measureflow.icl.risks import FeatureRisk
-from measureflow.icl.heads import AttentionRisk, PromptRisk, ThreeLayerRisk
 from measureflow.icl.teacher import Teacher
 
 __all__ = [

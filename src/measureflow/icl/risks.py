@@ -1,5 +1,6 @@
 """The in-context risk of Kim & Suzuki, with the attention layer solved."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
@@ -60,7 +61,6 @@ class FeatureRisk(Objective):
         prompt_length: int = 1000,
         evaluation_size: int = 8192,
         backend: Backend = "auto",
-        mesh: jax.sharding.Mesh | None = None,
     ) -> None:
         if not isinstance(teacher, Teacher):
             raise InputError("teacher must be a Teacher, such as Teacher.random(20, 5).")
@@ -69,7 +69,7 @@ class FeatureRisk(Objective):
         )
         scale = float(hyperparameter("weight_scale", weight_scale, above=0))
         self.teacher = teacher.on_backend(backend)
-        self.network = Network(activation or teacher.network.activation, backend, mesh)
+        self.network = Network(activation or teacher.network.activation, backend)
         self.prior = NeuronPrior(teacher.input_dim, k, scale, bias)
         self.expectation = expectation
         self.prompt_length = whole_number("prompt_length", prompt_length)
@@ -107,6 +107,10 @@ class FeatureRisk(Objective):
             return self
         return eqx.tree_at(lambda risk: risk.expectation, self, "exact")
 
+    def on_mesh(self, mesh: jax.sharding.Mesh) -> "FeatureRisk":
+        network = dataclasses.replace(self.network, mesh=mesh)
+        return eqx.tree_at(lambda risk: risk.network, self, network)
+
     def moments(self, measure: Measure, batch: Float[Array, "samples inputs"] | None) -> Moments:
         """The moments over ``batch``, or the exact ones if it is None."""
         if batch is not None:
@@ -129,10 +133,10 @@ class FeatureRisk(Objective):
         """The matrix W with which the model answers a prompt."""
         return jnp.linalg.inv(moments.student)
 
-    def reports_exact_loss(self, measure: Measure) -> bool:
-        if self._closed_form_obstacle("b" in measure.particles):
+    def reports_exact_loss(self, width: int, bias: bool) -> bool:
+        if self._closed_form_obstacle(bias):
             return False
-        width = max(measure.size, self.teacher.measure.size)
+        width = max(width, self.teacher.measure.size)
         affordable = kernel_entries(self.network.activation, width) <= AFFORDABLE_KERNEL_ENTRIES
         return affordable or self.expectation == "exact"
 
@@ -142,7 +146,7 @@ class FeatureRisk(Objective):
 
         features, true_features = widened(self._features(measure, self._evaluation_inputs()))
         sampled, head = Moments.of_sample(features, true_features), widened(head)
-        exact = self.reports_exact_loss(measure)
+        exact = self.reports_exact_loss(measure.size, "b" in measure.particles)
         moments = self.moments(widened(measure), None) if exact else sampled
         spectrum = jnp.linalg.eigvalsh(moments.student)
         return {

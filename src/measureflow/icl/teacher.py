@@ -100,7 +100,7 @@ class Teacher(eqx.Module):
         cls, path: str | Path, *, activation: Activation = "sigmoid", inputs: Inputs | None = None
     ) -> "Teacher":
         """:meth:`from_arrays`, for an ``.npz`` file with arrays ``a``, ``w`` and perhaps ``b``."""
-        arrays = read_arrays(path, required=("a", "w"))
+        arrays = read_arrays(path, required=("a", "w"), optional=("b",))
         return cls.from_arrays(
             arrays["a"], arrays["w"], arrays.get("b"), activation=activation, inputs=inputs
         )

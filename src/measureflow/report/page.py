@@ -57,7 +57,9 @@ def render_page(title: str, blocks: Sequence[Block]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("measureflow.report"), autoescape=True, trim_blocks=True
     )
-    environment.filters["cell"] = lambda value: f"{value:.4g}" if isinstance(value, float) else value
+    environment.filters["cell"] = lambda value: (
+        f"{value:.4g}" if isinstance(value, float) else value
+    )
     return environment.get_template("page.html").render(
         title=title, blocks=[(type(block).__name__, block) for block in blocks], version=__version__
     )

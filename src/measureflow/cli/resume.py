@@ -1,0 +1,19 @@
+import functools
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from measureflow.cli.running import follow
+
+
+def command(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", help="End at step N, to extend the run.")
+    ] = None,
+) -> None:
+    """Go on from a run's last checkpoint."""
+    from measureflow.experiments.runs import resume
+
+    follow(folder, functools.partial(resume, folder, steps=steps))

@@ -1,0 +1,20 @@
+import functools
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from measureflow.cli.running import ConfigName, Overrides, Overwrite, follow, read_source
+
+
+def command(
+    config: ConfigName,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder to make.")],
+    overrides: Overrides = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Run one config, and write its run folder and report."""
+    from measureflow.experiments.runs import start
+
+    checked = read_source(config, overrides).config()
+    follow(out, functools.partial(start, checked, out, overwrite=overwrite))

@@ -1,0 +1,79 @@
+"""What the commands that run flows share: options, clean stops and the closing lines."""
+
+import contextlib
+import shlex
+import signal
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+
+from measureflow.cli.terminal import notice, progress_bar
+from measureflow.errors import ComputationError
+
+if TYPE_CHECKING:
+    from measureflow.config.loading import Source
+
+ConfigName = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A TOML file, or a preset that `init` lists.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in problem.width=64."),
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results in --out.")]
+
+
+def read_source(name: str, overrides: list[str] | None) -> "Source":
+    from measureflow.config.loading import Source, parse_value, split_assignments
+
+    texts = split_assignments("--set", overrides or [])
+    return Source.read(name).overridden({key: parse_value(text) for key, text in texts.items()})
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Collect Ctrl-C and SIGTERM, for the job to stop at a safe point. A second one kills it."""
+    received: list[int] = []
+
+    def collect(number: int, frame: Any) -> None:
+        received.append(number)
+        signal.signal(number, signal.SIG_DFL)
+
+    before = {number: signal.signal(number, collect) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def exit_stopped(where: str, go_on: list[str], signal_number: int) -> NoReturn:
+    notice(f"Stopped and saved {where}. To go on: measureflow {shlex.join(go_on)}")
+    raise typer.Exit(128 + signal_number)
+
+
+def follow(folder: Path, job: Callable[..., dict[str, Any]]) -> None:
+    """Call ``job(progress=...)`` under a progress bar, then report how the run ended."""
+    with stop_requests() as received, progress_bar() as update:
+
+        def progress(step: int, steps: int) -> bool:
+            update("Training", step, steps)
+            return bool(received)
+
+        summary = job(progress=progress)
+    if summary["status"] == "interrupted":
+        exit_stopped(f"at step {summary['steps']}", ["resume", str(folder)], received[0])
+
+    from measureflow.report.folder import write_report
+
+    report = write_report(folder)
+    if summary["status"] == "diverged":
+        raise ComputationError(f"The run diverged. {summary['message']}\nSee {report}")
+    print(
+        f"{summary['status'].capitalize()} at step {summary['steps']}: loss {summary['loss']:.4g}"
+    )
+    for name, value in summary.get("reference_losses", {}).items():
+        print(f"  {name}: {value:.4g}")
+    print(f"Report: {report}")

@@ -1,0 +1,1 @@
+"""The config file: its keys, their defaults and their checks. Nothing here imports JAX."""

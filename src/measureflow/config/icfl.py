@@ -1,0 +1,177 @@
+"""The ``[problem]`` table for ``kind = "icfl"`` and ``kind = "three-layer"``."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
+
+from measureflow.arrays import read_arrays
+from measureflow.config.fields import (
+    Count,
+    FunctionName,
+    InputFile,
+    Positive,
+    ProblemTable,
+    Seed,
+    Table,
+    find_function,
+)
+
+ACTIVATIONS = ("sigmoid", "tanh", "erf", "relu", "softplus", "sin+cos")
+
+
+def _activation(name: str, info: ValidationInfo) -> str:
+    if ":" in name:
+        return find_function(name, info)
+    if name not in ACTIVATIONS:
+        raise ValueError(f'use {", ".join(ACTIVATIONS)} or "module:function"; got {name!r}')
+    return name
+
+
+class TeacherTable(Table):
+    width: Count = 20
+    num_features: Count | None = None
+    bias: bool = False
+    weight_scale: Positive = 2.0
+    seed: Seed = 0
+    file: InputFile | None = None
+    function: FunctionName | None = None
+
+
+class InputsTable(Table):
+    law: Literal["gaussian", "uniform"] | None = None
+    file: InputFile | None = None
+    function: FunctionName | None = None
+
+
+class TeacherStudentTable(ProblemTable):
+    input_dim: Count = 20
+    num_features: Count = 5
+    width: Count = 500
+    activation: Annotated[str, AfterValidator(_activation)] = "sigmoid"
+    bias: bool = False
+    weight_scale: Positive = 2.0
+    unit_ball: bool = False
+    expectation: Literal["sampled", "exact"] = "sampled"
+    prompt_length: Count = 1000
+    evaluation_size: Count = 8192
+    init: InputFile | None = None
+    teacher: TeacherTable = Field(default_factory=TeacherTable)
+    inputs: InputsTable = Field(default_factory=InputsTable)
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        given = set(self.model_fields_set)
+        self._read_inputs(given)
+        self._read_teacher(given)
+        if self.init:
+            width, k, dim, bias = _neuron_sizes("problem.init", self.init)
+            self._adopt(
+                "problem.init", given, width=width, num_features=k, input_dim=dim, bias=bias
+            )
+        self.teacher.num_features = self.teacher.num_features or self.num_features
+        k = self.num_features
+        _at_least("width", self.width, k, "a neuron for each feature")
+        _at_least("evaluation_size", self.evaluation_size, k + 1, "more inputs than features")
+        if not (self.teacher.file or self.teacher.function):
+            _at_least(
+                "teacher.width", self.teacher.width, self.teacher.num_features, "to whiten it"
+            )
+        if self.expectation == "exact" and (obstacle := self._closed_form_obstacle()):
+            raise ValueError(f'expectation = "exact" has no closed form {obstacle}. Use "sampled"')
+        return self
+
+    def default_optimizer(self) -> dict[str, Any]:
+        return {"kind": "adam", "step_size": 0.003, "schedule": "cosine"}
+
+    def memory_estimate(self, itemsize: int) -> float:
+        per_row = self.input_dim + self.num_features + (self.teacher.num_features or 0)
+        neurons = 10 * self.width + 6 * self.teacher.width
+        samples = 4 * max(self.prompt_length, self.evaluation_size, 2**16)
+        return itemsize * (per_row * (neurons + samples) + 20 * self.num_features**2)
+
+    def _read_inputs(self, given: set[str]) -> None:
+        inputs = self.inputs
+        if sum(source is not None for source in (inputs.law, inputs.file, inputs.function)) > 1:
+            raise ValueError("give only one of inputs.law, inputs.file and inputs.function")
+        if inputs.file:
+            shape = read_arrays(inputs.file, required=("x",))["x"].shape
+            if len(shape) != 2 or 0 in shape:
+                raise ValueError(f"x in inputs.file must be samples x input_dim; got {shape}")
+            self._adopt("problem.inputs.file", given, input_dim=shape[1])
+        elif not inputs.function:
+            inputs.law = inputs.law or "gaussian"
+
+    def _read_teacher(self, given: set[str]) -> None:
+        teacher = self.teacher
+        if teacher.file and teacher.function:
+            raise ValueError("give only one of teacher.file and teacher.function")
+        if teacher.file:
+            sizes = _neuron_sizes("problem.teacher.file", teacher.file)
+            teacher.width, teacher.num_features, dim, teacher.bias = sizes
+            self._adopt("problem.teacher.file", given, input_dim=dim)
+            if "num_features" not in given:
+                self.num_features = sizes[1]
+
+    def _adopt(self, source: str, given: set[str], **sizes: int) -> None:
+        """Take sizes from a file, unless the config or another file says otherwise."""
+        for key, size in sizes.items():
+            if key in given and getattr(self, key) != size:
+                raise ValueError(
+                    f"the arrays' shapes in {source} give {key} = {str(size).lower()}, but "
+                    f"problem.{key} is {str(getattr(self, key)).lower()}. Change one to match"
+                )
+            setattr(self, key, size)
+            given.add(key)
+
+    def _closed_form_obstacle(self) -> str | None:
+        if self.inputs.law != "gaussian":
+            return "unless the inputs are Gaussian"
+        if self.activation == "softplus" or ":" in self.activation:
+            return f"for the activation {self.activation!r}"
+        if self.bias or self.teacher.bias:
+            return "with bias = true"
+        return "for a teacher.function" if self.teacher.function else None
+
+
+class InContextTable(TeacherStudentTable):
+    kind: Literal["icfl"] = "icfl"
+    model: Literal["static", "attention"] = "static"
+    true_prompts: bool = False
+
+    @model_validator(mode="after")
+    def _check_model(self) -> Self:
+        if self.true_prompts and (self.model, self.expectation) != ("attention", "sampled"):
+            raise ValueError('true_prompts needs model = "attention" and expectation = "sampled"')
+        if (self.model, self.expectation) == ("static", "sampled"):
+            _at_least("prompt_length", self.prompt_length, self.num_features + 1, "to solve for W")
+        return self
+
+    def default_optimizer(self) -> dict[str, Any]:
+        return {} if self.model == "static" else super().default_optimizer()
+
+
+class ThreeLayerTable(TeacherStudentTable):
+    kind: Literal["three-layer"] = "three-layer"
+
+
+def _at_least(key: str, value: int, least: int, why: str) -> None:
+    if value < least:
+        raise ValueError(f"problem.{key} is {value}. Raise it to at least {least} ({why})")
+
+
+def _neuron_sizes(key: str, path: str) -> tuple[int, int, int, bool]:
+    """The width, features and inputs of the network in a file, and whether it has biases."""
+    arrays = read_arrays(path, required=("a", "w"), optional=("b",))
+    shapes = {name: arrays[name].shape for name in ("a", "w", "b") if name in arrays}
+    a, w = shapes["a"], shapes["w"]
+    if (
+        len(a) != 2
+        or len(w) != 2
+        or 0 in a + w
+        or {a[:1], w[:1], shapes.get("b", a[:1])} != {a[:1]}
+    ):
+        raise ValueError(
+            f"{key} must hold a (width x num_features), w (width x input_dim) and, optionally, "
+            f"b (width); its shapes are {shapes}"
+        )
+    return a[0], a[1], w[1], "b" in shapes

@@ -1,0 +1,45 @@
+"""What each kind of problem hands to the engine."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from measureflow.config.schema import Config
+from measureflow.core.measure import Measure, Particles, Prior
+from measureflow.core.objective import Objective
+from measureflow.errors import InputError
+from measureflow.flow.events import Event
+from measureflow.flow.steppers import Stepper
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Built from the config alone, and the same each time: resuming builds it again."""
+
+    objective: Objective
+    width: int
+    prior: Prior | None = None  # for birth-death, and for the start unless one is given
+    start: Measure | None = None
+    constraint: Callable[[Particles], Particles] | None = None
+    stepper: Stepper | None = None  # in place of the one that [optimizer] describes
+    events: Sequence[Event] = ()
+    backend: str = "xla"
+    teacher: Mapping[str, np.ndarray] | None = None  # for teacher.npz
+    # Added to summary.json at the end. "reference_losses" {label: loss} are drawn in the report.
+    facts: Callable[[], dict[str, Any]] = dict
+
+
+def particle_mesh(config: Config) -> jax.sharding.Mesh | None:
+    """The devices that the particles are split over, or None for one device."""
+    if config.devices == 1:
+        return None
+    devices = jax.devices()
+    if config.devices > len(devices):
+        raise InputError(
+            f"devices is {config.devices}, but JAX sees {len(devices)}. Lower it or, to split "
+            f"a CPU, set the environment variable JAX_NUM_CPU_DEVICES={config.devices}."
+        )
+    return jax.sharding.Mesh(np.array(devices[: config.devices]), ("particles",))

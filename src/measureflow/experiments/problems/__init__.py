@@ -1,0 +1,1 @@
+"""A module for each kind of problem, with one function: ``build(config) -> Problem``."""

@@ -1,0 +1,1 @@
+"""The papers' experiments: figures, and each claim beside what was measured."""

@@ -1,0 +1,32 @@
+"""Lay one wide measure over many devices: particles are split, and all else is copied."""
+
+from typing import TypeVar
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from measureflow.core.measure import Measure
+from measureflow.errors import InputError
+
+Tree = TypeVar("Tree")
+
+
+def require_even_split(measure: Measure, mesh: Mesh) -> None:
+    if len(mesh.axis_names) != 1:
+        raise InputError(f"The mesh must have one axis; got {mesh.axis_names}.")
+    if measure.size % mesh.size:
+        raise InputError(
+            f"{measure.size} particles do not split evenly over {mesh.size} devices. "
+            f"Make the width a multiple of {mesh.size}."
+        )
+
+
+def laid_out(tree: Tree, mesh: Mesh, particles: int) -> Tree:
+    """Split each array that has a row for every particle. A wrong guess costs only time."""
+
+    def place(leaf: jax.Array) -> jax.Array:
+        split = leaf.shape[:1] == (particles,)
+        spec = PartitionSpec(*mesh.axis_names) if split else PartitionSpec()
+        return jax.lax.with_sharding_constraint(leaf, NamedSharding(mesh, spec))
+
+    return jax.tree.map(place, tree)
