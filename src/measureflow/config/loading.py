@@ -76,11 +76,11 @@ class Source:
         kind = problem.get("kind", "icfl")
         if kind not in list(KINDS):
             raise InputError(f"problem.kind must be one of {', '.join(KINDS)}; got {kind!r}.")
-        checked = self._validated(problem_table(kind), problem, ("problem",))
+        checked = self.validated(problem_table(kind), problem, ("problem",))
         suited = checked.default_optimizer()
         if optimizer.get("kind") in (None, suited.get("kind", "sgd")):
             optimizer = suited | optimizer
-        config = self._validated(
+        config = self.validated(
             Config, self.settings | {"problem": checked, "optimizer": optimizer}
         )
         require_memory(
@@ -90,7 +90,7 @@ class Source:
         )
         return config
 
-    def _validated(
+    def validated(
         self, table: type[AnyTable], settings: Settings, prefix: tuple[str, ...] = ()
     ) -> AnyTable:
         try:

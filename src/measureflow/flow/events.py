@@ -41,7 +41,7 @@ class Event(eqx.Module):
 
 
 class BirthDeath(Event):
-    """Replace ``floor(fraction * N)`` random particles, and at least one, by draws from ``prior``."""
+    """Replace ``floor(fraction * N)`` random particles, at least one, by draws from ``prior``."""
 
     name: ClassVar[str] = "birth_death"
     fraction: float

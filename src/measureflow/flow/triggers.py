@@ -46,7 +46,7 @@ class Plateau(Trigger):
     """Fires when the loss fell by no more than the fraction ``tolerance`` in ``window`` steps.
 
     It then waits more than ``wait`` steps before it fires again: the paper's tau. With ``rest`` it
-    stays quiet below the loss under which the objective has no saddles, where a jump only does harm;
+    stays quiet at losses below all of the objective's saddles, where a jump only does harm;
     ``rest=False`` is the rule of Kim & Suzuki's Algorithm 1.
     """
 

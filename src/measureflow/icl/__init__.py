@@ -2,15 +2,18 @@
 
 from measureflow.icl.attention import attend
 from measureflow.icl.heads import AttentionRisk, PromptRisk, ThreeLayerRisk
+from measureflow.icl.homotopy import Homotopy
 from measureflow.icl.inputs import Gaussian, Rows, Sampler, Uniform
 from measureflow.icl.neurons import NeuronPrior, unit_ball
 from measureflow.icl.risks import FeatureRisk
+from measureflow.icl.saddle import exact_saddle
 from measureflow.icl.teacher import Teacher
 
 __all__ = [
     "AttentionRisk",
     "FeatureRisk",
     "Gaussian",
+    "Homotopy",
     "NeuronPrior",
     "PromptRisk",
     "Rows",
@@ -19,5 +22,6 @@ __all__ = [
     "ThreeLayerRisk",
     "Uniform",
     "attend",
+    "exact_saddle",
     "unit_ball",
 ]

@@ -17,7 +17,7 @@ Neurons = dict[str, Float[Array, "width ..."]]
 
 
 class NeuronPrior(eqx.Module):
-    """``a`` uniform on the unit sphere, ``w ~ N(0, weight_scale^2 I / input_dim)``, ``b ~ N(0, 1)``.
+    """``a`` uniform on the sphere, ``w ~ N(0, weight_scale^2 I / input_dim)``, ``b ~ N(0, 1)``.
 
     At the default scale pre-activations have standard deviation 2, so neurons are far from affine.
     """
@@ -38,7 +38,7 @@ class NeuronPrior(eqx.Module):
 
 
 def unit_ball(neurons: Neurons) -> Neurons:
-    """Project each ``a`` to ``|a| <= 1``, the paper's Assumption 1. Use it as a flow's constraint."""
+    """Project each ``a`` to ``|a| <= 1`` (Assumption 1). Use it as a flow's constraint."""
     norms = jnp.linalg.norm(neurons["a"], axis=1, keepdims=True)
     return neurons | {"a": neurons["a"] / jnp.maximum(norms, 1)}
 

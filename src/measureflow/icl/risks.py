@@ -118,8 +118,8 @@ class FeatureRisk(Objective):
         activation, dtype = str(self.network.activation), measure.weights.dtype
         teacher = jax.tree.map(lambda leaf: leaf.astype(dtype), self.teacher.measure)
         return Moments(
-            gaussian_moment(activation, measure),
-            gaussian_moment(activation, measure, teacher).T,
+            gaussian_moment(activation, measure, backend=self.network.backend),
+            gaussian_moment(activation, measure, teacher, backend=self.network.backend).T,
             jnp.asarray(self.teacher.covariance, dtype),
         )
 

@@ -195,7 +195,7 @@ def _covariance(teacher: Teacher) -> Float[Array, "features features"]:
     if teacher.closed_form_obstacle() is None and isinstance(activation, str):
         measure = teacher.measure
         if kernel_entries(activation, measure.size) <= AFFORDABLE_KERNEL_ENTRIES:
-            return gaussian_moment(activation, measure)
+            return gaussian_moment(activation, measure, backend=teacher.network.backend)
     features = teacher(_fixed_inputs(teacher)).astype(float)
     return features.T @ features / len(features)
 

@@ -1,13 +1,12 @@
 """Closed forms for ``E[h(x) g(x)^T]``, for bias-free networks and x ~ N(0, I).
 
 Each activation's kernel ``E[sigma(u.x) sigma(v.x)]`` is a scalar function of one inner product of
-lifted weights, so every moment is ``A^T f(U V^T) B``. It is computed in tiles, and recomputed in
-the backward pass, so memory grows only linearly with width.
+lifted weights, so every moment is ``A^T f(U V^T) B``. That is the mean-field layer again, with f
+as its activation: it runs on the same two backends, in memory that grows linearly with width.
 """
 
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,6 +16,8 @@ from jaxtyping import Array, Float
 
 from measureflow.core.measure import Measure
 from measureflow.networks.activations import Activation
+from measureflow.networks.backends import Backend, layer
+from measureflow.networks.fused import Nonlinearity
 
 # tanh(z) = sum_i SHARES[i] * erf(SLOPES[i] * z) to within 3.2e-7 for every z: a minimax fit.
 _TANH_SLOPES = np.array(
@@ -25,11 +26,12 @@ _TANH_SLOPES = np.array(
 _TANH_SHARES = np.array(
     [0.005799583945, 0.085763178858, 0.292128881010, 0.390498718829, 0.201830532535, 0.023979104823]
 )
-_TILE_ENTRIES = 2**18
-_SQUARE_TILE = 256
+_LEAST_TILE, _MOST_TILES = 256, 8
 
-Link = Callable[[Array], Array]
-_matmul = functools.partial(jnp.matmul, precision="highest")
+
+class Kernel(NamedTuple):
+    link: Nonlinearity
+    backend: Backend
 
 
 class Lifted(NamedTuple):
@@ -50,17 +52,17 @@ def kernel_entries(activation: Activation, width: int) -> int:
 
 
 def gaussian_moment(
-    activation: str, left: Measure, right: Measure | None = None
+    activation: str, left: Measure, right: Measure | None = None, *, backend: Backend = "auto"
 ) -> Float[Array, "left_features right_features"]:
     """``E[h_left(x) h_right(x)^T]``. Omit ``right`` for a covariance, at about half the cost."""
-    link = _LINKS[activation]
+    kernel = Kernel(_LINKS[activation], backend)
     if right is None:
-        moment = _symmetric(link, _lift(activation, left))
+        moment = _symmetric(kernel, _lift(activation, left))
     else:
-        moment = _product(link, _lift(activation, left), _lift(activation, right))
+        moment = _product(kernel, _lift(activation, left), _lift(activation, right))
     if activation != "sigmoid":
         return moment
-    means = [_matmul(m.weights, m.particles["a"]) / 2 for m in (left, right or left)]
+    means = [jnp.sum(m.weights[:, None] * m.particles["a"], 0) / 2 for m in (left, right or left)]
     return moment + jnp.outer(*means)
 
 
@@ -80,50 +82,40 @@ def _lift(activation: str, measure: Measure) -> Lifted:
     return Lifted(w * jax.lax.rsqrt(0.5 + squared_norm), a * math.sqrt(2 / math.pi))
 
 
-def _tile(link: Link, left: Lifted, right: Lifted) -> Float[Array, "left_features right_features"]:
+def _product(kernel: Kernel, left: Lifted, right: Lifted) -> Float[Array, "left right"]:
     u, v = left.points, right.points
-    if link is jnp.exp:  # exp(u.v - |u|^2/2 - |v|^2/2) overflows unless it is one exponent
+    if (
+        kernel.link.name == "exp"
+    ):  # exp(u.v - |u|^2/2 - |v|^2/2) overflows unless it is one exponent
         u = jnp.concatenate([u, -jnp.ones_like(u[:, :1])], axis=1)
         v = jnp.concatenate([v[:, :-1], -jnp.ones_like(v[:, :1]), v[:, -1:]], axis=1)
-    return _matmul(left.outputs.T, _matmul(link(_matmul(u, v.T)), right.outputs))
-
-
-def _in_tiles(lifted: Lifted, most_rows: int) -> Lifted:
-    """Equal tiles on a new leading axis. The padding has zero outputs, so it adds nothing."""
-    size = len(lifted.points)
-    count = -(-size // most_rows)
-    rows = -(-size // count)
-    padding = ((0, count * rows - size), (0, 0))
-    return Lifted(*(jnp.pad(part, padding).reshape(count, rows, -1) for part in lifted))
-
-
-def _product(link: Link, left: Lifted, right: Lifted) -> Float[Array, "features features"]:
-    rows = max(32, _TILE_ENTRIES // len(right.points))
-    if len(left.points) <= rows:
-        return _tile(link, left, right)
-    one_tile = jax.checkpoint(lambda tile: _tile(link, tile, right), prevent_cse=False)
-    return jax.lax.map(one_tile, _in_tiles(left, rows)).sum(0)
+    with jax.default_matmul_precision("highest"):
+        return left.outputs.T @ layer(*kernel, right.outputs, v, u)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _symmetric(link: Link, lifted: Lifted) -> Float[Array, "features features"]:
-    tiles = _in_tiles(lifted, _SQUARE_TILE)
-    rows, columns = np.triu_indices(len(tiles.points))
+def _symmetric(kernel: Kernel, lifted: Lifted) -> Float[Array, "features features"]:
+    """The product of a network with itself, from the upper triangle of its kernel matrix."""
+    size = len(lifted.points)
+    count = min(size // _LEAST_TILE, _MOST_TILES)
+    if count < 2:
+        return _product(kernel, lifted, lifted)
+    padding = ((0, -size % count), (0, 0))  # with zero outputs, so that it adds nothing
+    points, outputs = (jnp.pad(x, padding).reshape(count, -1, x.shape[1]) for x in lifted)
 
     def half_of_pair(pair: tuple[Array, Array]) -> Array:
-        left, right = (Lifted(tiles.points[i], tiles.outputs[i]) for i in pair)
-        block = _tile(link, left, right)
+        block = _product(kernel, *(Lifted(points[i], outputs[i]) for i in pair))
         return jnp.where(pair[0] == pair[1], block / 2, block)
 
-    half = jax.lax.map(half_of_pair, (rows, columns)).sum(0)
+    half = jax.lax.map(half_of_pair, np.triu_indices(count)).sum(0)
     return half + half.T
 
 
 @_symmetric.defjvp
 def _symmetric_jvp(
-    link: Link, primals: tuple[Lifted], tangents: tuple[Lifted]
+    kernel: Kernel, primals: tuple[Lifted], tangents: tuple[Lifted]
 ) -> tuple[Array, Array]:
-    moment, half = jax.jvp(lambda left: _product(link, left, primals[0]), primals, tangents)
+    moment, half = jax.jvp(lambda left: _product(kernel, left, primals[0]), primals, tangents)
     return moment, half + half.T
 
 
@@ -160,10 +152,8 @@ def _arc_cosine_kernel(cosine: Array) -> Array:
 
 _arc_cosine_kernel.defjvps(lambda dx, _, cosine: dx * (math.pi / 2 + _arcsine(cosine)))
 
-_LINKS: dict[str, Link] = {
-    "sigmoid": _arcsine,
-    "tanh": _arcsine,
-    "erf": _arcsine,
-    "relu": _arc_cosine_kernel,
-    "sin+cos": jnp.exp,
+_LINKS = {
+    **dict.fromkeys(("sigmoid", "tanh", "erf"), Nonlinearity("arcsine", _arcsine)),
+    "relu": Nonlinearity("arc-cosine", _arc_cosine_kernel),
+    "sin+cos": Nonlinearity("exp", jnp.exp),
 }

@@ -33,7 +33,7 @@ def build(config: Config) -> Problem:
     )
     backend = risk.network.chosen_backend(
         width=table.width,
-        samples=table.prompt_length,
+        samples=table.width if table.expectation == "exact" else table.prompt_length,
         input_dim=table.input_dim,
         num_features=table.num_features,
         dtype=config.dtype,
@@ -44,7 +44,7 @@ def build(config: Config) -> Problem:
         prior=risk.prior,
         start=_read_neurons(table.init, config.dtype) if table.init else None,
         constraint=icl.unit_ball if table.unit_ball else None,
-        backend="xla" if table.expectation == "exact" else backend,
+        backend=backend,
         teacher=risk.teacher.neurons,
         facts=functools.partial(_facts, risk, table.width),
     )

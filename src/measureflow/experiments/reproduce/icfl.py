@@ -29,11 +29,11 @@ _STYLES = {
     ALWAYS: {"color": COLOURS[2], "linewidth": 0.9, "zorder": 1.5},
 }
 _METHOD = (
-    "The paper fixes d = 20, k = 5, 500 sigmoid neurons and 10,000 prompts of 1,000 pairs. The rest "
-    "is our choice: a teacher of 20 neurons, whitened to covariance I/k; a uniform on the sphere "
+    "The paper fixes d = 20, k = 5, 500 sigmoid neurons and 10,000 prompts of 1,000 pairs. "
+    "We chose the rest: a teacher of 20 neurons whitened to covariance I/k; a on the unit sphere "
     "and w ~ N(0, 4I/d); SGD at 0.1 for static and modified; Adam at 0.003 with cosine decay for "
-    "attention. Our modified model rests its moves once the loss is below every saddle; the paper's "
-    "never rests. Losses are exact Gaussian expectations. Task errors are half the mean squared "
+    "attention. Our modified model rests its moves once the loss is below every saddle; the "
+    "paper's never rests. Losses are exact expectations. Task errors are half the mean squared "
     "error on 8,192 held-out inputs. Each curve is one seed."
 )
 
@@ -194,9 +194,9 @@ def _task_claims(result: Result, bounds: dict[str, float]) -> list[Claim]:
     return [
         *claims,
         Claim(
-            "On any task, the error nears that of projecting on the true features (Proposition B.3).",
-            f"Error over the projection's: max {ratios['max']:.3f}, norm {ratios['norm']:.3f}. On an "
-            f"unseen linear task, where that is 0, the error is {result.metrics['linear_error']:.1e}.",
+            "A task's error nears that of projecting on the true features (Proposition B.3).",
+            f"Error over the projection's: max {ratios['max']:.3f}, norm {ratios['norm']:.3f}. "
+            f"On a linear task, where that is 0, the error is {result.metrics['linear_error']:.1e}.",
             "shown" if max(ratios.values()) <= 1.1 else "not shown",
         ),
     ]
@@ -206,7 +206,7 @@ def _conditioning_claim(result: Result) -> Claim:
     least = result.history["min_eigenvalue"]
     change = np.abs(least / least[0] - 1).max()
     return Claim(
-        "The feature covariance's least eigenvalue changes by under 25% in training (Appendix E.3).",
+        "The feature covariance's least eigenvalue changes by under 25% (Appendix E.3).",
         f"In the static model it starts at {least[0]:.1e} and stays between "
         f"{least.min() / least[0]:.2f} and {least.max() / least[0]:.1f} times that.",
         "shown" if change < 0.25 else "not shown",

@@ -22,9 +22,7 @@ def connect(address: str) -> Any:
     try:
         import distributed
     except ImportError as error:
-        raise InputError(
-            '--scheduler needs Dask: install the "cluster" extra, or pip install "dask[distributed]".'
-        ) from error
+        raise InputError('--scheduler needs Dask: pip install "dask[distributed]".') from error
     try:
         return distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, RuntimeError) as error:
