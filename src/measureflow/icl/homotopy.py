@@ -14,7 +14,9 @@ from measureflow.icl.moments import Moments
 
 Rotation = Float[np.ndarray, "features teacher_features"]
 
-_CRITICAL = 1e-9  # below this share of its factors' size, a product is rounding and has no direction
+_CRITICAL = (
+    1e-9  # below this share of its factors' size, a product is rounding and has no direction
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,9 @@ class Homotopy:
     @property
     def slope(self) -> float:
         """The first derivative of the static risk at the start."""
-        return float(-2 * np.trace(self.rotation @ _residual(self.moments) @ _regression(self.moments)))
+        return float(
+            -2 * np.trace(self.rotation @ _residual(self.moments) @ _regression(self.moments))
+        )
 
     @property
     def curvature(self) -> float:

@@ -1,0 +1,47 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from measureflow.cli.terminal import notice
+
+
+def command(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    tolerance: Annotated[
+        float,
+        typer.Option(metavar="X", help="The share of the loss's scale that a move must gain."),
+    ] = 1e-3,
+    length_scale: Annotated[
+        float | None,
+        typer.Option(
+            metavar="X", help="How far to look. [default: the particles' spread, at least 1]"
+        ),
+    ] = None,
+    max_products: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The eigensolver's limit, for each operator.")
+    ] = 5000,
+) -> None:
+    """Say where a run ended: at a minimum, at a saddle, or at neither."""
+    from measureflow.experiments.folder import read_config
+
+    config = read_config(folder)
+
+    from measureflow.experiments.assembly import precision
+    from measureflow.experiments.recording import restore
+    from measureflow.landscape import diagnose
+
+    with precision(config):
+        experiment, state = restore(folder, config)
+        notice(f"Diagnosing step {int(state.step):,} ({state.measure.size:,} particles) ...")
+        found = diagnose(
+            experiment.flow,
+            state.measure,
+            head=state.head,
+            tolerance=tolerance,
+            length_scale=length_scale,
+            max_products=max_products,
+        )
+    print(json.dumps(found.to_dict()) if as_json else found)

@@ -1,0 +1,48 @@
+"""Mean-field Langevin dynamics: the Wasserstein gradient flow of loss minus temperature x entropy."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+
+from measureflow.core.arguments import Hyperparameter, hyperparameter
+from measureflow.flow.schedules import Schedule
+from measureflow.flow.steppers import GradientDescent, Memory, Position, Slope
+
+
+class Langevin(GradientDescent):
+    """A step of :class:`GradientDescent`, plus noise of variance ``2 * temperature * rate``.
+
+    At equilibrium the particles' density is proportional to ``exp(-potential / temperature)``,
+    where the potential is the first variation plus ``weight_decay * |theta|^2 / 2``. Schedules and
+    layer rates change how fast it is reached, not what it is. The head gets no noise.
+    """
+
+    temperature: Hyperparameter
+
+    def __init__(
+        self,
+        step_size: float,
+        temperature: float,
+        *,
+        schedule: Schedule | None = None,
+        layer_rates: Mapping[str, float | Schedule] | None = None,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(
+            step_size, schedule=schedule, layer_rates=layer_rates, weight_decay=weight_decay
+        )
+        self.temperature = hyperparameter("temperature", temperature, at_least=0)
+
+    def move(self, position: Position, memory: Memory, slope: Slope) -> tuple[Position, Memory]:
+        drifted, memory = super().move(position, memory, slope)
+        layers, structure = jax.tree.flatten(drifted.particles)
+        rates = jax.tree.leaves(self.rates(position, slope.step).particles)
+        keys = jax.random.split(slope.key, len(layers))
+        shaken = [
+            layer
+            + jnp.sqrt(2 * jnp.asarray(self.temperature, layer.dtype) * rate)
+            * jax.random.normal(key, layer.shape, layer.dtype)
+            for layer, rate, key in zip(layers, rates, keys, strict=True)
+        ]
+        return Position(jax.tree.unflatten(structure, shaken), drifted.head), memory

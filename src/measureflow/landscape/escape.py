@@ -1,0 +1,62 @@
+"""Leaving a saddle on purpose, where the paper's moves leave it by luck."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from measureflow.core.measure import Measure
+from measureflow.core.objective import Batch, Head, Objective, Scalar
+from measureflow.flow.events import Event, Jump
+from measureflow.flow.triggers import Plateau, Trigger
+from measureflow.landscape.lanczos import least_direction
+from measureflow.landscape.survey import Survey, analysis_mode, widened
+
+_PRODUCTS = 200  # any direction of negative curvature will do, so it need not converge
+_LEAST_GAIN = 1e-12  # of the loss; less is rounding
+
+
+class EigenStep(Event):
+    """Step along the Hessian's least eigenfunction, as far as the loss keeps falling.
+
+    It draws nothing at random, and declines unless the curvature is negative and the loss falls by
+    more than its sampling error. So it never undoes progress. The head stays where it is.
+    """
+
+    name: ClassVar[str] = "eigen_step"
+
+    def __init__(self, *, when: Trigger | None = None) -> None:
+        self.when = Plateau() if when is None else when
+
+    def jump(
+        self, objective: Objective, measure: Measure, head: Head, key: PRNGKeyArray
+    ) -> Jump | None:
+        with analysis_mode():
+            survey = Survey(*widened((_HeldHead(objective, head), measure)), None)
+            coordinates = survey.coordinates
+            least = least_direction(
+                coordinates.operator(survey.hessian), coordinates.size, _PRODUCTS
+            )
+            if least.value >= 0:
+                return None
+            move = survey.best_move(least.vector, max(survey.spread, 1.0), both_ways=True)
+        if move.gain.at_least <= _LEAST_GAIN * abs(survey.losses.mean()):
+            return None
+        moved, _ = coordinates.tangent(survey.origin + move.distance * least.vector)
+        particles = jax.tree.map(lambda new, old: new.astype(old.dtype), moved, measure.particles)
+        return Jump(measure.moved_to(particles), jnp.zeros(measure.size, bool))
+
+
+class _HeldHead(Objective):
+    objective: Objective
+    head: Head
+
+    def loss(self, measure: Measure, head: Head, batch: Batch) -> Scalar:
+        return self.objective.loss(measure, self.head, batch)
+
+    def sample(self, key: PRNGKeyArray) -> Batch:
+        return self.objective.sample(key)
+
+    def evaluation_batch(self) -> Batch:
+        return self.objective.evaluation_batch()

@@ -1,0 +1,122 @@
+"""What a diagnosis found, as numbers, as text and as HTML."""
+
+import dataclasses
+import html
+import math
+import textwrap
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from measureflow.core.measure import Particles
+
+Verdict = Literal["minimum", "saddle", "not_critical"]
+
+
+class Details(NamedTuple):
+    """What an objective's optional ``landscape_report(measure, head)`` adds to a diagnosis."""
+
+    values: Mapping[str, Any]  # for JSON
+    rows: Mapping[str, str]  # for people
+    notes: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """Where on the landscape a measure lies. Norms and eigenvalues are those of L2(mu).
+
+    ``gradient_gain`` and ``curvature_gain`` are how far the loss fell along a damped Newton step
+    and along the least eigenfunction; the verdict compares them with ``threshold``.
+    ``sampling_errors`` holds standard errors by field name, and is empty for an exact objective.
+    The last three fields are None unless the Hessian has a clearly negative eigenvalue.
+    """
+
+    verdict: Verdict
+    loss: float
+    gradient_norm: float
+    hessian_eigenvalue: float
+    hessian_residual: float
+    kernel_eigenvalue: float
+    kernel_residual: float
+    greatest_eigenvalue: float
+    gradient_gain: float
+    curvature_gain: float
+    threshold: float
+    sampling_errors: Mapping[str, float]
+    details: Details
+    eigenfunction: Particles | None
+    gradient_component: float | None
+    escape_time: float | None
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Assumptions that do not hold here, and other limits on the verdict."""
+        return self.details.notes
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the eigenfunction, fit for JSON: an infinite escape time becomes None."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        del fields["eigenfunction"], fields["details"]
+        fields["escape_time"] = None if self.escape_time == math.inf else self.escape_time
+        return fields | dict(self.details.values) | {"notes": list(self.notes)}
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        width = max(map(len, rows)) + 2
+        lines = [textwrap.fill(self._headline(), 100), ""]
+        lines += [f"  {label:<{width}}{text}" for label, text in rows.items()]
+        lines += [""] * bool(self.notes)
+        lines += [
+            textwrap.fill(f"Note: {note}", 100, subsequent_indent="  ") for note in self.notes
+        ]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        cells = "".join(
+            f'<tr><th>{html.escape(label)}</th><td style="text-align: left">{html.escape(text)}'
+            "</td></tr>"
+            for label, text in self._rows().items()
+        )
+        notes = "".join(f"<p>Note: {html.escape(note)}</p>" for note in self.notes)
+        return f"<p><b>{html.escape(self._headline())}</b></p><table>{cells}</table>{notes}"
+
+    def _headline(self) -> str:
+        if self.verdict == "not_critical":
+            gain = self.gradient_gain
+            return f"Not a critical point: one step downhill lowers the loss by {gain:.2g}."
+        if self.verdict == "saddle":
+            return (
+                "A saddle: the gradient is negligible, but a step along the unstable eigenfunction "
+                f"lowers the loss by {self.curvature_gain:.2g}."
+            )
+        return (
+            "A local minimum: no step along the gradient or the least eigenfunction lowers the loss "
+            f"by more than {self.threshold:.2g}."
+        ) + (self.hessian_eigenvalue < 0) * " Its negative curvature leads nowhere."
+
+    def _rows(self) -> dict[str, str]:
+        def number(name: str) -> str:
+            error = self.sampling_errors.get(name)
+            return f"{getattr(self, name):.4g}" + ("" if error is None else f" +/- {error:.2g}")
+
+        rows = {
+            "Loss": number("loss"),
+            "Gradient norm": number("gradient_norm"),
+            "Least Hessian eigenvalue": (
+                f"{number('hessian_eigenvalue')} (residual {self.hessian_residual:.1g}; "
+                f"the greatest is {self.greatest_eigenvalue:.4g})"
+            ),
+            "Least kernel eigenvalue": (
+                f"{number('kernel_eigenvalue')} (residual {self.kernel_residual:.1g})"
+            ),
+            "Gain along the gradient": number("gradient_gain"),
+            "Gain along the eigenfunction": number("curvature_gain"),
+            "Least gain that counts": f"{self.threshold:.2g}",
+        }
+        if self.verdict == "saddle":
+            rows["Gradient on the eigenfunction"] = number("gradient_component")
+            rows["Escape time of plain descent"] = (
+                "never: it needs an event, such as EigenStep"
+                if self.escape_time == math.inf
+                else f"about {self.escape_time:.3g} (steps x step size)"
+            )
+        return rows | dict(self.details.rows)

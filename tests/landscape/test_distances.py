@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+import measureflow as mf
+from measureflow.landscape import sliced_wasserstein, wasserstein
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+def cloud(seed, count, dim=3, weighted=False):
+    random = np.random.default_rng(seed)
+    weights = random.uniform(0.1, 1, count) if weighted else None
+    return mf.Measure.of(random.standard_normal((count, dim)) + seed, weights)
+
+
+@pytest.fixture
+def ot():
+    return pytest.importorskip("ot")
+
+
+def arrays(measure):
+    return np.array(measure.particles), np.array(measure.weights)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize(
+    ("sizes", "dim", "weighted"),
+    [
+        ((40, 40), 3, False),
+        ((20, 60), 3, False),
+        ((47, 53), 3, False),
+        ((40, 25), 3, True),
+        ((40, 25), 1, True),
+        ((520, 510), 3, True),
+    ],
+)
+def test_exact_distances_match_pot(ot, sizes, dim, weighted, order):
+    first, second = (cloud(seed, size, dim, weighted) for seed, size in enumerate(sizes))
+    (x, p), (y, q) = arrays(first), arrays(second)
+    wanted = ot.emd2(p, q, ot.dist(x, y, "euclidean") ** order) ** (1 / order)
+    assert wasserstein(first, second, order) == pytest.approx(wanted, rel=1e-7)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_sliced_distances_match_pot(ot, order):
+    first, second = cloud(0, 40, weighted=True), cloud(1, 25, weighted=True)
+    (x, p), (y, q) = arrays(first), arrays(second)
+    wanted = ot.sliced_wasserstein_distance(x, y, p, q, n_projections=4000, p=order, seed=0)
+    sliced = sliced_wasserstein(first, second, order, directions=4000)
+    assert sliced == pytest.approx(wanted, rel=0.03)
+    assert sliced < wasserstein(first, second, order)
+
+
+def test_a_shift_costs_its_length_across_all_of_a_particles_arrays():
+    x = np.asarray(cloud(0, 40).particles)
+    first = mf.Measure.of({"a": x[:, 0], "w": x[:, 1:]})
+    second = mf.Measure.of({"a": x[::-1, 0] + 3, "w": x[::-1, 1:] + [0, 4]})
+    assert wasserstein(first, second) == pytest.approx(5)
+    assert wasserstein(first, second, 1) == pytest.approx(5)
+    assert wasserstein(first, first) == 0
+
+
+def test_bad_clouds_are_refused():
+    with pytest.raises(mf.InputError, match="differ in shape"):
+        wasserstein(cloud(0, 40), cloud(0, 40, dim=1))
+    with pytest.raises(mf.InputError, match="sliced_wasserstein"):
+        wasserstein(cloud(0, 5001), cloud(0, 40))
+    with pytest.raises(mf.InputError, match="not finite"):
+        sliced_wasserstein(mf.Measure.of(np.full((40, 3), np.nan)), cloud(0, 40))
