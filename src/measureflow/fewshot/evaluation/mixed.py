@@ -3,10 +3,11 @@
     y = X beta + Z b + noise,    b ~ N(0, D) for each task,    noise ~ N(0, s2)
 
 The random effects (an intercept; slopes; a curve in one input) and the form of D are chosen by
-the likelihood of held-out training tasks.
+their error on held-out training tasks.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -52,14 +53,12 @@ class Effects:
         system = self.covariance @ zz + self.noise * np.eye(zz.shape[-1])
         return np.linalg.solve(system, np.broadcast_to(self.covariance, zz.shape))
 
-    def deviance(self, sums: Sums) -> float:
-        """Minus twice the log likelihood for each row, less a constant."""
+    def squared_error(self, context: Sums, query: Sums) -> float:
+        """Summed over the query rows of tasks that are each predicted from their context."""
         contrast = np.append(-self.beta, 1.0)
-        zr = sums.zw @ contrast
-        explained = np.einsum("ti,tij,tj->", zr, self.gain(sums.zz), zr)
-        volume = np.linalg.slogdet(np.eye(zr.shape[1]) + self.covariance @ sums.zz / self.noise)[1]
-        misfit = (contrast @ sums.ww @ contrast - explained) / self.noise
-        return float(np.log(self.noise) + (volume.sum() + misfit) / sums.rows)
+        b = np.einsum("tij,tj->ti", self.gain(context.zz), context.zw @ contrast)
+        explained = 2 * np.vdot(b, query.zw @ contrast) - np.einsum("ti,tij,tj->", b, query.zz, b)
+        return float(contrast @ query.ww @ contrast - explained)
 
 
 def fit_effects(sums: Sums, *, correlated: bool, steps: int) -> Effects:
@@ -91,17 +90,23 @@ class MixedModel(Baseline):
 
     def _fit(self, x: Matrix, y: Vector, tasks: list[Rows]) -> None:
         trial_x, trial_y, trial = _sample(x, y, [rows[:100] for rows in tasks[:400]])
-        cut = -(-3 * len(trial) // 4)
+        # A quarter of the tasks is held out at a time, until enough have been.
+        folds = range(min(4, len(trial), -(-400 // len(trial))))
 
-        def held_out_deviance(choice: tuple[Design, bool]) -> float:
-            data = (*choice[0](trial_x), trial_y)
-            effects = fit_effects(Sums.of(*data, trial[:cut]), correlated=choice[1], steps=25)
-            return effects.deviance(Sums.of(*data, trial[cut:] or trial))
+        def held_out_error(choice: tuple[Design, bool]) -> float:
+            sums = functools.partial(Sums.of, *choice[0](trial_x), trial_y)
+            error = 0.0
+            for fold in folds:
+                rest = [rows for index, rows in enumerate(trial) if index % 4 != fold]
+                effects = fit_effects(sums(rest or trial), correlated=choice[1], steps=25)
+                halves = [np.split(rows, [min(8, len(rows) // 2)]) for rows in trial[fold::4]]
+                error += effects.squared_error(*map(sums, map(list, zip(*halves, strict=True))))
+            return error
 
         within = np.concatenate([trial_x[rows] - trial_x[rows[0]] for rows in trial])
         slopes = np.flatnonzero(within.any(0))[:_MAX_SLOPES]
         choices = [(design, full) for design in self._designs(x, slopes) for full in (False, True)]
-        self._chosen, correlated = min(choices, key=held_out_deviance)
+        self._chosen, correlated = min(choices, key=held_out_error)
         limit = max(_MAX_ROWS // len(tasks), 50)
         x, y, tasks = _sample(x, y, [rows[:limit] for rows in tasks])
         sums = Sums.of(*self._chosen(x), y, tasks)

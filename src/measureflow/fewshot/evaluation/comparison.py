@@ -1,0 +1,157 @@
+"""Fit the model and the baselines on some tasks, and score them on the others."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+
+from measureflow.errors import InputError
+from measureflow.fewshot import columns
+from measureflow.fewshot.estimator import FewShotRegressor
+from measureflow.fewshot.evaluation import splits
+from measureflow.fewshot.evaluation.baseline import Baseline, ContextMean, TaskRidge
+from measureflow.fewshot.evaluation.boosting import CorrectedBoosting
+from measureflow.fewshot.evaluation.design import Rows
+from measureflow.fewshot.evaluation.mixed import MixedModel, SplineMixedModel
+from measureflow.fewshot.evaluation.result import Evaluation, Example
+from measureflow.fewshot.evaluation.scores import MODEL, score
+
+BASELINES: dict[str, type[Baseline]] = {
+    "context mean": ContextMean,
+    "per-task ridge": TaskRidge,
+    "mixed model": MixedModel,
+    "spline mixed model": SplineMixedModel,
+    "boosting + residual GP": CorrectedBoosting,
+}
+Progress = Callable[[str, int, int], None]
+_EXAMPLES, _EXAMPLE_SIZE = 6, 5
+
+
+@dataclasses.dataclass(frozen=True)
+class _Table:
+    X: pd.DataFrame
+    y: np.ndarray
+    tasks: Rows
+    labels: list[str]
+
+    def predict(self, method: Any, episodes: splits.Episodes) -> pd.DataFrame:
+        answers = method.predict_tasks(
+            self.X.iloc[episodes.query],
+            episodes.query_episode,
+            context_X=self.X.iloc[episodes.context],
+            context_y=self.y[episodes.context],
+            context_groups=episodes.context_episode,
+        )
+        error = answers["prediction"].to_numpy() - self.y[episodes.query]
+        std, task = answers["std"].to_numpy(), self.tasks[episodes.query]
+        return pd.DataFrame({"task": task, "error": error, "std": std})
+
+
+def evaluate(
+    X: Any,
+    y: Any,
+    groups: Any,
+    *,
+    model: FewShotRegressor | None = None,
+    sizes: Sequence[int] | None = None,
+    time: Any = None,
+    folds: int = 1,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> Evaluation:
+    """Compare a clone of ``model`` with the baselines, on tasks that none of them was fitted on.
+
+    A context is ``sizes`` random rows of a task or, if ``time`` gives each row a number or a date,
+    its earliest rows. One fold holds out 30% of the tasks; more hold out every task in turn.
+    """
+    update = progress or (lambda label, done, total: None)
+    table, moments = _prepare(X, y, groups, time)
+    tasks = splits.rows_of_tasks(table.X, table.y, table.tasks)
+    held_out = splits.held_out_sets(len(tasks), folds, np.random.default_rng(seed))
+    sizes = splits.context_sizes(sizes, [len(tasks[task]) for task in np.concatenate(held_out)])
+    shown_size = min(sizes, key=lambda size: abs(size - _EXAMPLE_SIZE))
+    parts, shown = [], None
+    for fold, held in enumerate(held_out):
+
+        def report(label: str, done: int, total: int, fold: int = fold) -> None:
+            update(f"Fold {fold + 1}: {label}" if folds > 1 else label, done, total)
+
+        train = np.concatenate([tasks[task] for task in np.setdiff1d(range(len(tasks)), held)])
+        learner = FewShotRegressor(random_state=seed) if model is None else clone(model)
+        methods = _fit_all(learner, table, train, seed, report)
+        for size in sizes:
+            random = np.random.default_rng([seed, fold, size])
+            episodes = splits.draw_episodes([tasks[task] for task in held], size, moments, random)
+            if episodes is None:
+                continue
+            for name, method in methods.items():
+                parts.append(table.predict(method, episodes).assign(method=name, context_rows=size))
+            if size == shown_size and shown is None:
+                shown = learner, _examples(learner, table, episodes)
+    assert shown is not None, "every size fits some held-out task"
+    return Evaluation(
+        score(pd.concat(parts), seed, floor=1e-9 * (np.abs(table.y).max() or 1.0)),
+        target=columns.name_of(y) or "y",
+        num_tasks=len(tasks),
+        num_held_out=sum(map(len, held_out)),
+        first_rows=time is not None,
+        model=shown[0],
+        examples=shown[1],
+    )
+
+
+def _prepare(X: Any, y: Any, groups: Any, time: Any) -> tuple[_Table, np.ndarray | None]:
+    frame, _ = columns.as_frame(X)
+    targets = columns.targets_of(y, len(frame))
+    known = ~np.isnan(targets)
+    codes, labels = columns.tasks_of(groups, "groups", len(frame), needed=known)
+    # Typed once, as the estimator would, so that the baselines see the same inputs.
+    typed = pd.DataFrame({name: _typed(frame[name], name)[known] for name in frame}, copy=False)
+    moments = None
+    if time is not None:
+        name = columns.name_of(time) or "time"
+        moments = _typed(columns.as_series(time, "time", len(frame)).infer_objects(), name)[known]
+        if isinstance(moments, pd.Categorical) or pd.isna(moments).any():
+            raise InputError(f"{name!r} orders the rows, so each needs a number or a date in it.")
+    return _Table(typed, targets[known], codes[known], labels), moments
+
+
+def _typed(column: pd.Series, name: str) -> Any:
+    match columns.kind_of(column):
+        case "number":
+            return columns.numbers_of(column, name)
+        case "date":
+            return np.round(columns.days_of(column, name) * 864e5).astype("datetime64[ms]")
+    return pd.Categorical.from_codes(*columns.labels_of(column))
+
+
+def _fit_all(
+    learner: FewShotRegressor, table: _Table, rows: Rows, seed: int, progress: Progress
+) -> dict[str, Any]:
+    data = table.X.iloc[rows], table.y[rows], table.tasks[rows]
+    methods: dict[str, Any] = {MODEL: learner.fit(*data, progress=progress)}
+    for done, (name, baseline) in enumerate(BASELINES.items()):
+        progress("Fitting the baselines", done, len(BASELINES))
+        methods[name] = baseline(seed).fit(*data)
+    progress("Fitting the baselines", len(BASELINES), len(BASELINES))
+    return methods
+
+
+def _examples(model: FewShotRegressor, table: _Table, episodes: splits.Episodes) -> list[Example]:
+    """One episode each of tasks spread evenly from the best fitted to the worst."""
+    rows = table.predict(model, episodes).assign(episode=episodes.query_episode)
+    rows = rows[rows["episode"] == rows.groupby("task")["episode"].transform("min")]
+    ranked = (rows["error"] ** 2).groupby(rows["episode"]).mean().sort_values().index
+    examples = []
+    for episode in ranked[
+        np.unique(np.linspace(0, len(ranked) - 1, _EXAMPLES).round().astype(int))
+    ]:
+        context = episodes.context[episodes.context_episode == episode]
+        query = episodes.query[episodes.query_episode == episode]
+        both = np.concatenate([context, query])
+        label = table.labels[table.tasks[query[0]]]
+        examples.append(Example(label, table.X.iloc[both], table.y[both], len(context)))
+    return examples

@@ -1,0 +1,6 @@
+"""CSV, TSV and Parquet files, as people really keep them."""
+
+from measureflow.fewshot.tables.example import load_tecator
+from measureflow.fewshot.tables.training import read_tasks
+
+__all__ = ["load_tecator", "read_tasks"]
