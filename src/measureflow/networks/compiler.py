@@ -23,7 +23,7 @@ SOURCES = Path(__file__).parent / "kernel"
 # No -ffast-math: it would drop NaN, and undo the rounding tricks in activations.h.
 FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing")
 _X86_FLAGS = ("-march=native", "-mprefer-vector-width=512")
-_GCC_FLAGS = ("-fschedule-insns", "-fsched-pressure")  # interleave the activations' long chains
+GCC_FLAGS = ("-fschedule-insns", "-fsched-pressure")  # interleave the activations' long chains
 _HANDLERS = ("layer", "normal")
 _LOADING = threading.Lock()
 
@@ -93,7 +93,7 @@ def _load(command: list[str]) -> ctypes.CDLL:
     # The predefined macros name the compiler's version, and every CPU feature that it would use.
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
     if "__clang__" not in macros:
-        command = [*command, *_GCC_FLAGS]
+        command = [*command, *GCC_FLAGS]
     path = cache_folder() / f"{_fingerprint(command, macros)}.so"
     try:
         return ctypes.CDLL(str(path))

@@ -18,7 +18,7 @@ from jaxtyping import Array, Float
 
 from measureflow.networks.compiler import target
 from measureflow.networks.tiled import tiled_layer
-from measureflow.networks.transposable import apply_transposable
+from measureflow.networks.transposable import apply_transposable, sealed
 
 KERNEL_ACTIVATIONS = (
     *("sigmoid", "tanh", "erf", "relu", "softplus", "sin+cos"),
@@ -47,6 +47,7 @@ class Nonlinearity(NamedTuple):
     function: Callable[[Array], Array]
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def fused_layer(
     activation: Nonlinearity,
     a: Float[Array, "width features"],
@@ -58,7 +59,13 @@ def fused_layer(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _gradient(activation: Nonlinearity, wanted: Names, at: Arrays) -> Arrays:
+    return sealed(lambda: _bare_gradient(activation, wanted, at))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _bare_gradient(activation: Nonlinearity, wanted: Names, at: Arrays) -> Arrays:
     return _call_kernel(activation.name, wanted, at, {})
 
 
@@ -90,6 +97,7 @@ def _gradient_jvp(
 
 
 _gradient.defjvp(_gradient_jvp, symbolic_zeros=True)
+_bare_gradient.defjvp(_gradient_jvp, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

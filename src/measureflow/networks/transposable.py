@@ -53,5 +53,22 @@ def apply_transposable(
     return unpack(solution)[1]
 
 
+def sealed(function: Callable[[], PyTree[Array]]) -> PyTree[Array]:
+    """``function()``, as one operation that JAX differentiates but never takes apart.
+
+    When JAX differentiates a ``scan``, it replaces each ``custom_jvp`` function in the loop by its
+    body, so a second derivative would meet the bare kernel. It leaves a linear solve whole.
+    """
+    like = jax.eval_shape(function)
+
+    def backward(cotangent: PyTree[Array]) -> Array:
+        return sum(jax.tree.leaves(jax.tree.map(jnp.vdot, cotangent, function())))[None]
+
+    def forward(scale: Array) -> PyTree[Array]:
+        return jax.tree.map(lambda value: scale * value, function())
+
+    return apply_transposable(forward, backward, _flag(like, 1), like)
+
+
 def _flag(like: PyTree[Array], value: int) -> Array:
     return jnp.full(1, value, jax.tree.leaves(like)[0].dtype)

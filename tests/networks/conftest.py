@@ -1,0 +1,76 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from scipy import special
+
+
+@pytest.fixture
+def fused():
+    """Skips where there is no compiler. Where there is one, a failed build is a failure."""
+    chosen = os.environ.get("CC", "").split()[:1]
+    if not any(shutil.which(name) for name in chosen or ("cc", "gcc", "clang")):
+        pytest.skip("no C compiler")
+    return "fused"
+
+
+@pytest.fixture(params=["fused", "xla"])
+def backend(request):
+    return request.getfixturevalue("fused") if request.param == "fused" else "xla"
+
+
+@pytest.fixture
+def python():
+    """Run a script in a fresh interpreter, with extra environment variables."""
+
+    def call(script, **environment):
+        done = subprocess.run(
+            [sys.executable, "-c", script],
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def jets():
+    """Each activation with its first two derivatives, from NumPy and SciPy."""
+
+    def sigmoid(z):
+        s = special.expit(z)
+        return s, s * (1 - s), s * (1 - s) * (1 - 2 * s)
+
+    def tanh(z):
+        t = np.tanh(z)
+        return t, 1 - t * t, -2 * t * (1 - t * t)
+
+    def erf(z):
+        slope = 2 / np.sqrt(np.pi) * np.exp(-z * z)
+        return special.erf(z), slope, -2 * z * slope
+
+    def arcsine(z):
+        return np.arcsin(z), (1 - z * z) ** -0.5, z * (1 - z * z) ** -1.5
+
+    def arc_cosine(z):
+        angle = np.arccos(z)
+        return np.sin(angle) + (np.pi - angle) * z, np.pi - angle, 1 / np.sin(angle)
+
+    return {
+        "sigmoid": sigmoid,
+        "tanh": tanh,
+        "erf": erf,
+        "relu": lambda z: (np.maximum(z, 0), 1.0 * (z > 0), np.zeros_like(z)),
+        "softplus": lambda z: (np.logaddexp(z, 0), *sigmoid(z)[:2]),
+        "sin+cos": lambda z: (np.sin(z) + np.cos(z), np.cos(z) - np.sin(z), -np.sin(z) - np.cos(z)),
+        "arcsine": arcsine,
+        "arc-cosine": arc_cosine,
+        "exp": lambda z: (np.exp(z),) * 3,
+    }

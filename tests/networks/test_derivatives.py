@@ -1,0 +1,130 @@
+"""Forward and reverse mode, nested in any order, against autodiff of the dense formula."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from measureflow import Measure, Network
+from measureflow.networks import tiled
+from measureflow.networks.activations import ACTIVATIONS
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+def draw(seed, d=5):
+    random = np.random.default_rng(seed)
+    shapes = {"a": (19, 2), "w": (19, d), "b": (19,), "weights": (19,), "x": (23, d), "head": (2,)}
+    return {name: random.normal(size=shape) / d**0.25 for name, shape in shapes.items()}
+
+
+def dense(activation):
+    def network(measure, x):
+        a, w, b = (measure.particles[name] for name in "awb")
+        return ACTIVATIONS[activation](x @ w.T + b) @ (measure.weights[:, None] * a)
+
+    return network
+
+
+def derivative(network, modes, d=5):
+    """Each mode is "jvp" or "grad", then the arrays that move. The first is applied first."""
+
+    def loss(p):
+        measure = Measure({name: p[name] for name in "awb"}, p["weights"])
+        return jnp.sum((network(measure, p["x"]) @ p["head"]) ** 2)
+
+    def differentiate(function, mode, names, direction):
+        direction = {name: direction[name] for name in names or direction}
+
+        def slope(p):
+            of_some, some = lambda some: function(p | some), {name: p[name] for name in direction}
+            if mode == "jvp":
+                return jax.jvp(of_some, (some,), (direction,))[1]
+            gradient = jax.grad(of_some)(some)
+            return sum(jnp.vdot(gradient[name], direction[name]) for name in direction)
+
+        return slope
+
+    for seed, (mode, *names) in enumerate(map(str.split, modes), start=1):
+        loss = differentiate(loss, mode, names, draw(seed, d))
+    return float(jax.jit(loss)(draw(0, d)))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_hessian_products(activation, fused):
+    modes = ["grad", "jvp"]
+    wanted = derivative(dense(activation), modes)
+    assert derivative(Network(activation, fused), modes) == pytest.approx(wanted, rel=1e-11)
+
+
+@pytest.mark.parametrize(
+    "modes",
+    [
+        ["jvp"],
+        ["jvp w", "jvp x a"],
+        ["jvp a", "grad"],
+        ["grad", "grad"],
+        ["grad a", "jvp a"],
+        ["grad x", "grad w"],
+        ["grad head", "jvp w"],  # the layer itself is only differentiated forwards
+        ["grad w", "grad head"],  # only its cotangent moves
+        ["grad weights", "grad w a", "jvp w a"],
+        ["grad w", "jvp x", "grad"],
+    ],
+    ids=", ".join,
+)
+def test_any_nesting(modes, fused):
+    wanted = derivative(dense("tanh"), modes)
+    assert derivative(Network("tanh", fused), modes) == pytest.approx(wanted, rel=1e-11)
+
+
+@pytest.mark.parametrize("modes", [["grad", "jvp"], ["grad w", "grad w", "jvp"]], ids=", ".join)
+def test_kept_pre_activations_are_not_differentiated_twice(modes, fused):
+    wanted = derivative(dense("tanh"), modes, d=130)
+    assert derivative(Network("tanh", fused), modes, d=130) == pytest.approx(wanted, rel=1e-11)
+
+
+@pytest.mark.parametrize(
+    "modes",
+    [["grad", "grad"], ["grad head", "jvp w"], ["grad w", "grad w", "jvp w"]],
+    ids=", ".join,
+)
+def test_inside_a_loop(modes, fused):
+    def row_by_row(measure, x):
+        return jax.lax.map(lambda row: Network("tanh", fused)(measure, row), x)
+
+    wanted = derivative(dense("tanh"), modes)
+    assert derivative(row_by_row, modes) == pytest.approx(wanted, rel=1e-11)
+
+
+def test_third_derivatives_through_tiles(monkeypatch):
+    monkeypatch.setattr(tiled, "CPU_TILE", 64)
+    modes = ["grad weights", "grad w a", "jvp w a"]
+    wanted = derivative(dense("tanh"), modes)
+    assert derivative(Network("tanh", "xla"), modes) == pytest.approx(wanted, rel=1e-11)
+
+
+def test_whole_hessian_inside_scan_and_checkpoint_and_without_jit(fused):
+    p = draw(0)
+
+    def loss(network):
+        def add(b, x):
+            measure = Measure({"a": p["a"], "w": p["w"], "b": b}, p["weights"])
+            return b + 0.01 * jnp.sum(jax.checkpoint(network)(measure, x) ** 2), None
+
+        return lambda b: jnp.sum(jax.lax.scan(add, b, p["x"][:22].reshape(2, 11, 5))[0])
+
+    ours, theirs = loss(Network("erf", fused)), loss(dense("erf"))
+    np.testing.assert_allclose(jax.grad(ours)(p["b"]), jax.jit(jax.grad(theirs))(p["b"]), 1e-11)
+    hessians = (jax.jit(jax.hessian(function))(p["b"]) for function in (ours, theirs))
+    np.testing.assert_allclose(*hessians, atol=1e-10)
+
+
+def test_a_hessian_product_runs_wholly_in_the_kernel(fused):
+    p = draw(0)
+    measure = Measure({name: p[name] for name in "awb"}, p["weights"])
+    gradient = jax.grad(lambda m: jnp.sum(Network("tanh", fused)(m, p["x"]) ** 2))
+    product = jax.jit(lambda m, v: jax.jvp(gradient, (m,), (v,))[1])
+    program = product.lower(measure, measure).compile().as_text()
+    assert "measureflow_layer" in program
+    assert "f64[23,19]" not in program

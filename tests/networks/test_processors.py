@@ -1,0 +1,85 @@
+"""The kernel's arithmetic on each instruction set and compiler that this machine can run."""
+
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from measureflow.networks import compiler
+from measureflow.networks.fused import KERNEL_ACTIVATIONS
+
+X86 = {"sse2": "x86-64", "avx2": "haswell", "avx512f": "skylake-avx512"}
+ARM = {"gcc": ["aarch64-linux-gnu-gcc"], "clang": ["clang", "--target=aarch64-linux-gnu"]}
+DRAWS = 2500
+
+
+def toolchain(name, processor):
+    """The commands that build and run a program; skips if either is missing."""
+    if processor == "neon":
+        build, run = [*ARM[name], "-static"], ["qemu-aarch64"]
+        tools = [build[0], ARM["gcc"][0], *run]
+    else:
+        build, run, tools = [name, f"-march={X86[processor]}"], [], [name]
+        features = Path("/proc/cpuinfo").read_text().split() if platform.system() == "Linux" else []
+        if processor not in features:
+            pytest.skip(f"this CPU lacks {processor}")
+    if missing := [tool for tool in tools if not shutil.which(tool)]:
+        pytest.skip(f"needs {missing[0]}")
+    return [*build, *compiler.FLAGS, *(compiler.GCC_FLAGS if name == "gcc" else ())], run
+
+
+def cases(dtype):
+    """Sizes and arrays: inner, outer and their tangents, for the own side and then the other."""
+    random = np.random.default_rng(0)
+    for activation in KERNEL_ACTIVATIONS:
+        bounded = activation.startswith("arc")
+        for own, other, d, k, parts in (71, 103, 19, 7, 2), (3, 5, 2, 1, 1):
+            arrays = [random.normal(size=(n, m)) for n in (own, other) for m in (d, k, d, k)]
+            arrays[0] *= 0.95 / np.abs(arrays[0] @ arrays[4].T).max() if bounded else d**-0.5
+            yield activation, parts, [array.astype(dtype) for array in arrays]
+        if activation in KERNEL_ACTIVATIONS[:6]:
+            z = np.array([0, 1e-20, 0.3, 3.9, 6.1, 88, 89, 710, 8000, 1e4, 1e6, 1e7, 1e30, np.nan])
+            z, one = np.concatenate([z, -z]).astype(dtype)[:, None], np.ones((1, 1), dtype)
+            yield activation, 1, [z, *[np.ones_like(z)] * 3, one, one, 0 * one, 0 * one]
+
+
+def closed_forms(jet, arrays):
+    u, p, du, dp, v, q, dv, dq = (array.astype(float) for array in arrays)
+    value, slope, curvature = jet(u @ v.T)
+    gain, dz, dgain = p @ q.T, du @ v.T + u @ dv.T, dp @ q.T + p @ dq.T
+    inner_tangent = (curvature * dz * gain + slope * dgain) @ v + (slope * gain) @ dv
+    return value @ q, (slope * gain) @ v, value @ q, inner_tangent, (slope * dz) @ q + value @ dq
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("processor", [*X86, "neon"])
+@pytest.mark.parametrize("name", ["gcc", "clang"])
+def test_arithmetic(jets, name, processor, dtype, tmp_path, float64):
+    build, run = toolchain(name, processor)
+    source, program = Path(__file__).with_name("core_driver.c"), tmp_path / "core"
+    bits, close = np.finfo(dtype).bits, 100 * np.finfo(dtype).eps
+    subprocess.run(
+        [*build, f"-DBITS={bits}", "-I", compiler.SOURCES, source, "-o", program, "-lm"], check=True
+    )
+    every_case, request = list(cases(dtype)), b""
+    for case in every_case:
+        activation, parts, arrays = case
+        sizes = [len(arrays[0]), *arrays[4].shape, arrays[1].shape[1], parts]
+        header = [KERNEL_ACTIVATIONS.index(activation), *sizes, DRAWS * (case is every_case[-1])]
+        request += b"".join(array.tobytes() for array in [np.array(header, np.int64), *arrays])
+    reply = subprocess.run([*run, program], input=request, capture_output=True, check=True).stdout
+    numbers = np.frombuffer(reply, dtype)
+    for activation, parts, arrays in every_case:
+        with np.errstate(invalid="ignore"):
+            results = closed_forms(jets[activation], arrays)
+        for wanted in results:
+            got, numbers = np.split(numbers, [parts * wanted.size])
+            scale = np.abs(wanted).max() if parts > 1 else 1
+            got = got.reshape(parts, *wanted.shape).sum(0)
+            np.testing.assert_allclose(got, wanted, close, close * scale, err_msg=activation)
+    wanted = jax.random.normal(jax.random.key(7), (DRAWS,), dtype)
+    np.testing.assert_allclose(numbers, wanted, atol=5 * close)
