@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, pairwise
 
 from flint import fmpq, fmpq_mpoly, fmpq_mpoly_ctx
 
@@ -50,7 +50,7 @@ def select(terms: Terms, keep: Callable[[int], bool]) -> Terms:
 
 def smooth(terms: Terms, variances: Sequence[fmpq | int]) -> Terms:
     """``E p(w + z)`` for independent Gaussian ``z``. Negative variances undo it."""
-    for i in sorted({i for m in terms for i, j in zip(m, m[1:], strict=False) if i == j}):
+    for i in sorted({i for m in terms for i, j in pairwise(m) if i == j}):
         smoothed = dict(terms)
         for monomial, c in terms.items():
             power = monomial.count(i)

@@ -1,14 +1,16 @@
 """A target and an activation, with each exact fact about them computed when first wanted."""
 
+import math
 from functools import cached_property
 from typing import Any
 
 from flint import fmpq
 
+from measureflow.errors import InputError
 from measureflow.learnability import algebra, reflective
 from measureflow.learnability.activations import read_activation
 from measureflow.learnability.algebra import Terms
-from measureflow.learnability.limits import Budget
+from measureflow.learnability.limits import MAX_FEATURES, Budget
 from measureflow.learnability.parser import read_polynomial
 from measureflow.learnability.reflective import Closure, Projection
 from measureflow.learnability.subspaces import Basis, difference
@@ -79,3 +81,18 @@ class Analysis:
     def loss_beside(self, part: Projection) -> fmpq:
         """The loss of a network that equals ``part``."""
         return (self.squared_norm - part.squared_norm) / 2
+
+    def staged_width(self) -> int:
+        """A width that suits staged training: three neurons for each Hermite feature on V."""
+        if self.activation.derivative is None:
+            raise InputError(
+                f"Staged training starts at w = 0, where {self.activation.name} has no slope. "
+                "Use a smooth activation, such as softplus."
+            )
+        dimension, degree = len(self.intrinsic), algebra.degree(self.transform)
+        if (features := math.comb(dimension + degree, degree)) > MAX_FEATURES:
+            raise InputError(
+                f"Staged training fits every polynomial of degree {degree} in {dimension} "
+                f"directions, which takes {features:,} features; the limit is {MAX_FEATURES:,}."
+            )
+        return max(64, 3 * features + features % 2)

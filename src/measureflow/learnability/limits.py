@@ -9,6 +9,7 @@ MAX_VARIABLES = 200
 MAX_TERMS = 50_000
 MAX_DIGITS = 1_000
 MAX_ORDER = 1_024
+MAX_FEATURES = 2_000  # of staged training
 
 
 class TooLargeError(InputError):

@@ -1,0 +1,79 @@
+"""The ``[problem]`` table for ``kind = "polynomial"``."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from measureflow.config.fields import Count, Positive, ProblemTable, Seed, Table
+from measureflow.learnability.activations import DEFAULT_ACTIVATION, read_activation
+from measureflow.learnability.analysis import Analysis
+from measureflow.learnability.parser import read_polynomial
+
+
+def _target(text: str) -> str:
+    read_polynomial(text)
+    return text
+
+
+class StagedTable(Table):
+    second_stage: Literal["whitened", "published", "least_squares"] = "whitened"
+    first_stage_time: Positive = 4.0
+    first_stage_step_size: Positive = 0.05
+    repeats: Annotated[int, Field(ge=1, le=1000)] | None = None
+
+
+class PolynomialTable(ProblemTable):
+    kind: Literal["polynomial"] = "polynomial"
+    target: Annotated[str, AfterValidator(_target)] = "z1 + z1*z2"
+    method: Literal["sgd", "flow", "staged"] = "sgd"
+    activation: Annotated[str, AfterValidator(lambda x: read_activation(x).name)] = (
+        DEFAULT_ACTIVATION
+    )
+    input_dim: Count = 100
+    subspace_seed: Seed = 0
+    width: Count | None = None
+    expectation: Literal["sampled", "exact"] | None = None
+    batch_size: Count | None = None
+    finite_start: bool = False
+    staged: StagedTable | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        facts = Analysis(self.target, self.activation)
+        if self.method != "flow" and self.input_dim < facts.dimension:
+            raise ValueError(
+                f"problem.input_dim is {self.input_dim}. Raise it to at least {facts.dimension}, "
+                "the number of the target's variables"
+            )
+        if self.staged is not None and self.method != "staged":
+            raise ValueError('[problem.staged] needs method = "staged"')
+        if self.finite_start and self.method != "flow":
+            raise ValueError('finite_start needs method = "flow"')
+        self.expectation = self.expectation or ("sampled" if self.method == "sgd" else "exact")
+        if self.expectation == "exact" and self.batch_size is not None:
+            raise ValueError(
+                'batch_size needs expectation = "sampled", and method "sgd" or "staged"'
+            )
+        if self.expectation == "sampled":
+            if self.method == "flow":
+                raise ValueError('method = "flow" draws no samples: set expectation = "exact"')
+            self.batch_size = self.batch_size or (
+                self.input_dim if self.method == "sgd" else 10_000
+            )
+        if self.method == "staged":
+            suited = facts.staged_width()
+            self.width = self.width or suited
+            self.staged = self.staged or StagedTable()
+            self.staged.repeats = self.staged.repeats or max(len(facts.intrinsic), 1)
+        self.width = self.width or (32 if self.method == "flow" and not self.finite_start else 128)
+        return self
+
+    def default_optimizer(self) -> dict[str, Any]:
+        return {"step_size": 1.0 if self.method == "staged" else 0.05}
+
+    def memory_estimate(self, itemsize: int) -> float:
+        width, samples = self.width or 0, self.batch_size or 0
+        terms = len(read_polynomial(self.target).terms)
+        inputs = 0 if self.method == "flow" else self.input_dim
+        kernel = 8 * 4 * width * min(width, 512)
+        return itemsize * (inputs + terms) * (10 * width + 2 * samples) + kernel

@@ -1,0 +1,8 @@
+"""Two-layer networks on subspace-sparse polynomials: the dynamics of Chen & Ge (2024)."""
+
+from measureflow.sparse.limit import MeanFieldRisk
+from measureflow.sparse.risk import NetworkRisk
+from measureflow.sparse.staged import StagedTraining
+from measureflow.sparse.target import Target
+
+__all__ = ["MeanFieldRisk", "NetworkRisk", "StagedTraining", "Target"]

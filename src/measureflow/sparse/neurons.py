@@ -1,0 +1,188 @@
+"""Gaussian expectations of neurons ``sigma(w . x)``, from their weights' norms and inner products.
+
+With ``r = |w|``, a neuron is ``sum_k c_k(r) He_k(w . x / r) / sqrt(k!)``, and by Mehler's formula
+two of them have ``E[sigma sigma'] = sum_k c_k(r) c_k(r') cos(w, w')^k``. Everything here is a
+function of ``r^2``, so gradients are finite at ``w = 0``, where staged training starts.
+"""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from measureflow.learnability.activations import ExactActivation
+from measureflow.networks.activations import ACTIVATIONS, Activation
+from measureflow.sparse.target import matmul
+
+Squares = Float[Array, " neurons"]
+"""The squared norm of each neuron's weight."""
+
+Hermite = tuple[Float[Array, "neurons degrees"], Float[Array, " neurons"]]
+"""``c`` and ``scale``, with ``c_k(r) = c[:, k] * (scale * r)^k``."""
+
+Pairs = Float[Array, "rows neurons"]
+
+_SERIES_TERMS = 64
+_NODES = np.linspace(-12, 12, 481)  # a trapezoid rule: Gauss-Hermite is poor when sigma saturates
+
+
+@dataclasses.dataclass(frozen=True)
+class Neuron(abc.ABC):
+    """``activation`` is what a ``Network`` takes."""
+
+    activation: Activation
+
+    @abc.abstractmethod
+    def hermite(self, squares: Squares, count: int) -> Hermite:
+        """The first ``count`` Hermite coefficients."""
+
+    @abc.abstractmethod
+    def kernel(self, dots: Pairs, left: Squares, right: Squares) -> Pairs:
+        """``E[sigma(u . x) sigma(v . x)]``, from ``u . v``, ``|u|^2`` and ``|v|^2``."""
+
+    def tail(self, squares: Squares) -> Squares | None:
+        """The part of ``E sigma^2`` that :meth:`kernel` leaves out; None if it is exact."""
+        return None
+
+    def _mehler(self, dots: Pairs, left: Squares, right: Squares, count: int) -> Pairs:
+        (rows, row_scale), (columns, scale) = (self.hermite(s, count) for s in (left, right))
+        cosines = dots * jnp.outer(row_scale, scale)
+
+        def horner(total: Pairs, pair: tuple[Array, Array]) -> tuple[Pairs, None]:
+            return total * cosines + jnp.outer(*pair), None
+
+        return jax.lax.scan(horner, jnp.zeros_like(dots), (rows.T, columns.T), reverse=True)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Wave(Neuron):
+    """sin + cos, whose derivatives at 0 are all 1 or -1."""
+
+    def hermite(self, squares: Squares, count: int) -> Hermite:
+        at_zero = [(-1) ** (k // 2) / math.sqrt(math.factorial(k)) for k in range(count)]
+        decay = jnp.exp(-squares / 2)
+        return jnp.outer(decay, np.array(at_zero, squares.dtype)), jnp.ones_like(squares)
+
+    def kernel(self, dots: Pairs, left: Squares, right: Squares) -> Pairs:
+        return jnp.exp(dots - (left[:, None] + right) / 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class PowerSeries:
+    """A polynomial activation. Equal ones compare equal, so they share compiled code."""
+
+    coefficients: tuple[float, ...]
+
+    def __call__(self, x: Array) -> Array:
+        return functools.reduce(lambda y, c: y * x + c, self.coefficients[::-1], jnp.zeros_like(x))
+
+
+@dataclasses.dataclass(frozen=True)
+class PolynomialNeuron(Neuron):
+    activation: PowerSeries
+
+    def hermite(self, squares: Squares, count: int) -> Hermite:
+        def mean(k: int) -> PowerSeries:  # E sigma^(k)(r g) / sqrt(k!), as a polynomial in r^2
+            return PowerSeries(
+                tuple(
+                    c
+                    * (math.factorial(k + 2 * j) / (math.factorial(j) << j))
+                    / math.sqrt(math.factorial(k))
+                    for j, c in enumerate(self.activation.coefficients[k::2])
+                )
+            )
+
+        return jnp.stack([mean(k)(squares) for k in range(count)], axis=1), jnp.ones_like(squares)
+
+    def kernel(self, dots: Pairs, left: Squares, right: Squares) -> Pairs:
+        return self._mehler(dots, left, right, len(self.activation.coefficients))
+
+
+@dataclasses.dataclass(frozen=True)
+class Relu(Neuron):
+    def hermite(self, squares: Squares, count: int) -> Hermite:
+        def of_unit(k: int) -> float:
+            if k % 2:
+                return 0.5 if k == 1 else 0.0
+            at_zero = (-1) ** (k // 2 - 1) * math.prod(range(1, k - 2, 2)) if k else 1
+            return at_zero / math.sqrt(2 * math.pi * math.factorial(k))
+
+        norms = _norms(squares)
+        return jnp.outer(norms, np.array([*map(of_unit, range(count))], squares.dtype)), 1 / norms
+
+    def kernel(self, dots: Pairs, left: Squares, right: Squares) -> Pairs:
+        norms = jnp.outer(_norms(left), _norms(right))
+        inside = 1 - 4 * jnp.finfo(dots.dtype).eps
+        cosines = dots / norms
+        # This form is stationary in the angle, so clipping that alone keeps the slope right at 1.
+        angles = jnp.arccos(jnp.clip(cosines, -inside, inside))
+        return norms * (jnp.sin(angles) + (math.pi - angles) * cosines) / (2 * math.pi)
+
+
+@dataclasses.dataclass(frozen=True)
+class SmoothNeuron(Neuron):
+    """Any smooth activation, by quadrature and a series."""
+
+    def hermite(self, squares: Squares, count: int) -> Hermite:
+        rule = _hermite_rule(count).astype(squares.dtype)
+        return matmul(self._at_nodes(squares), rule), 1 / _norms(squares)
+
+    def kernel(self, dots: Pairs, left: Squares, right: Squares) -> Pairs:
+        return self._mehler(dots, left, right, _SERIES_TERMS)
+
+    def tail(self, squares: Squares) -> Squares | None:
+        whole = matmul(self._at_nodes(squares) ** 2, _hermite_rule(1)[:, 0].astype(squares.dtype))
+        return jnp.maximum(whole - jnp.sum(self.hermite(squares, _SERIES_TERMS)[0] ** 2, axis=1), 0)
+
+    def _at_nodes(self, squares: Squares) -> Float[Array, "neurons nodes"]:
+        function = self.activation if callable(self.activation) else ACTIVATIONS[self.activation]
+        return function(jnp.outer(_norms(squares), _NODES.astype(squares.dtype)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Erf(SmoothNeuron):
+    def kernel(self, dots: Pairs, left: Squares, right: Squares) -> Pairs:
+        return jnp.arcsin(dots * jax.lax.rsqrt(jnp.outer(left + 0.5, right + 0.5))) * (2 / math.pi)
+
+    def tail(self, squares: Squares) -> Squares | None:
+        return None
+
+
+def _shifted_sigmoid(x: Array) -> Array:
+    return jax.nn.sigmoid(x + math.log(2))
+
+
+_FUNCTIONS: dict[str, Callable[[Array], Array]] = {
+    "shifted_sigmoid": _shifted_sigmoid,
+    "exp": jnp.exp,
+    "cos": jnp.cos,
+}
+_CLOSED_FORMS: dict[str, Callable[[str], Neuron]] = {"sin+cos": Wave, "relu": Relu, "erf": Erf}
+
+
+def neuron_of(activation: ExactActivation) -> Neuron:
+    if activation.coefficients is not None:
+        return PolynomialNeuron(PowerSeries(tuple(map(float, activation.coefficients))))
+    if activation.name in _CLOSED_FORMS:
+        return _CLOSED_FORMS[activation.name](activation.name)
+    return SmoothNeuron(_FUNCTIONS.get(activation.name, activation.name))
+
+
+def _norms(squares: Squares) -> Float[Array, " neurons"]:
+    # The floor balances its own bias against round-off in a gradient that is divided by the norm.
+    return jnp.sqrt(squares + float(jnp.finfo(squares.dtype).eps) ** (2 / 3))
+
+
+@functools.cache
+def _hermite_rule(count: int) -> Float[np.ndarray, "nodes degrees"]:
+    """Quadrature weights for ``E[f(g) He_k(g)] / sqrt(k!)``."""
+    density = np.exp(-(_NODES**2) / 2)
+    roots = np.sqrt([float(math.factorial(k)) for k in range(count)])
+    values = np.polynomial.hermite_e.hermevander(_NODES, count - 1) / roots
+    return values * (density / density.sum())[:, None]

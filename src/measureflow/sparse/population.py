@@ -1,0 +1,118 @@
+"""What the finite network and its limit share: the exact loss ``E(h - f)^2 / 2``, and metrics."""
+
+import abc
+import math
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from measureflow.core.measure import Measure
+from measureflow.core.objective import Head, Objective, Scalar
+from measureflow.errors import InputError
+from measureflow.networks.noise import standard_normal
+from measureflow.sparse.neurons import Neuron, Squares, neuron_of
+from measureflow.sparse.target import Target, analysis, matmul, orthonormal
+
+_ROWS_AT_ONCE = 512
+_WORST_SERIES_ERROR = 0.05  # of the zero network's loss
+
+
+class Geometry(NamedTuple):
+    """All that the loss needs of the weights. Neurons overlap through ``shared`` alone."""
+
+    along_target: Float[Array, "neurons variables"]
+    shared: Float[Array, "neurons dim"]
+    squares: Squares
+
+
+class PolynomialRisk(Objective):
+    """Particles are ``a`` (width x 1) and ``w``, for ``f(x) = mean_j a[j] sigma(w[j] . x)``."""
+
+    evaluates_in_float64: ClassVar[bool] = True
+    target: Target
+    activation: str = eqx.field(static=True)
+    _neuron: Neuron = eqx.field(static=True)
+    _intrinsic: Float[np.ndarray, "variables dim_V"]
+    _reflective: Float[np.ndarray, "variables dim_S"]
+
+    def __init__(self, target: Target, activation: str) -> None:
+        facts = analysis(target.polynomial, activation)
+        self.target, self.activation = target, facts.activation.name
+        self._neuron = neuron_of(facts.activation)
+        self._intrinsic = orthonormal(facts.intrinsic, facts)
+        self._reflective = orthonormal(facts.reflective, facts)
+
+    @abc.abstractmethod
+    def geometry(self, w: Float[Array, "neurons dim"]) -> Geometry: ...
+
+    @property
+    @abc.abstractmethod
+    def weight_dim(self) -> int:
+        """The number of columns of ``w``."""
+
+    def exact_loss(self, measure: Measure) -> Scalar:
+        geometry = self.geometry(measure.particles["w"])
+        outputs = measure.weights * measure.particles["a"][:, 0]
+        hermite, scale = self._neuron.hermite(geometry.squares, self.target.degree + 1)
+        correlation = self.target.correlation(geometry.along_target * scale[:, None], hermite)
+        overlap = overlaps(self._neuron, geometry, outputs)
+        constant = self.target.squared_norm.astype(outputs.dtype) / 2
+        return constant + jnp.sum(outputs * (overlap / 2 - correlation))
+
+    def evaluate(self, measure: Measure, head: Head) -> dict[str, Scalar]:
+        measure = jax.tree.map(lambda x: jnp.asarray(x, float), measure)
+        z, _, squares = self.geometry(measure.particles["w"])
+        metrics = {"loss": self.exact_loss(measure)}
+        for name, axes in (("weight_on_V", self._intrinsic), ("weight_on_S", self._reflective)):
+            if axes.shape[1]:
+                metrics[name] = measure.weights @ jnp.sum(matmul(z, axes) ** 2, axis=1)
+        if (tail := self._neuron.tail(squares)) is not None:
+            outputs = measure.weights * jnp.abs(measure.particles["a"][:, 0])
+            metrics["loss_error_bound"] = (outputs @ jnp.sqrt(tail)) ** 2 / 2
+        return metrics
+
+    def validate(self, measure: Measure) -> None:
+        wanted = {"a": (measure.size, 1), "w": (measure.size, self.weight_dim)}
+        if (shapes := jax.tree.map(jnp.shape, measure.particles)) != wanted:
+            raise InputError(f"The particles must be arrays of shapes {wanted}; got {shapes}.")
+
+    def failure(self, metrics: Mapping[str, float]) -> str | None:
+        bound = metrics.get("loss_error_bound", 0)
+        if bound > _WORST_SERIES_ERROR * max(float(self.target.squared_norm) / 2, 1):
+            return (
+                f"the weights are too large for the series that gives the loss with {self.activation} "
+                f"(it may be off by {bound:.2g}). Lower the step size, scale the target down, or "
+                "use sin+cos, erf or relu, which have closed forms."
+            )
+        return None
+
+
+def overlaps(neuron: Neuron, geometry: Geometry, outputs: Float[Array, " neurons"]) -> Array:
+    """``E[sigma(w_i . x) f(x)]`` for each neuron, without holding a wide network's whole kernel."""
+    _, shared, squares = geometry
+
+    def of_rows(rows: tuple[Array, Array]) -> Array:
+        return jnp.sum(neuron.kernel(matmul(rows[0], shared.T), rows[1], squares) * outputs, axis=1)
+
+    if (size := len(squares)) <= _ROWS_AT_ONCE:
+        return of_rows((shared, squares))
+    tiles = -(-size // _ROWS_AT_ONCE)
+    index = np.resize(np.arange(size), (tiles, -(-size // tiles)))
+    return jax.lax.map(jax.checkpoint(of_rows), (shared[index], squares[index])).ravel()[:size]
+
+
+def draw_neurons(key: PRNGKeyArray, count: int, dim: int, variance: float) -> dict[str, Array]:
+    """``a ~ U[-1, 1]`` and ``w ~ N(0, variance I)``, drawn so that averages are near their limits.
+
+    One ``a`` comes from each of ``count`` equal intervals, and neighbours have opposite ``w``.
+    """
+    output_key, weight_key = jax.random.split(key)
+    strata = jnp.arange(count) + jax.random.uniform(output_key, (count,), float)
+    half = standard_normal(weight_key, (-(-count // 2), dim)) * math.sqrt(variance)
+    w = jnp.stack([half, -half], axis=1).reshape(-1, dim)[:count]
+    return {"a": (2 * strata / count - 1)[:, None], "w": w}
