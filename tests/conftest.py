@@ -1,4 +1,5 @@
 import dataclasses
+import socket
 
 import pytest
 
@@ -31,3 +32,10 @@ def cli(capsys):
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -18,7 +18,7 @@ from measureflow.errors import InputError, MeasureflowError, MeasureflowWarning
 COMMANDS = {
     "Experiments": ("reproduce", "init", "run", "resume", "diagnose", "sweep", "report"),
     "Polynomials": ("check",),
-    "Few-shot prediction": ("fit", "predict", "evaluate"),
+    "Few-shot prediction": ("fit", "predict", "evaluate", "example"),
 }
 
 app = typer.Typer(

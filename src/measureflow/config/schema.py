@@ -92,10 +92,6 @@ class PerturbationTable(PlateauTable):
     length_scale: Positive = 1.0
 
 
-class EigenStepTable(PlateauTable):
-    size: Positive = 0.1
-
-
 class SweepTable(Table):
     seeds: str | list[Seed] | None = None
     grid: dict[str, Any] = Field(default_factory=dict)
@@ -114,7 +110,7 @@ class Config(Table):
     optimizer: OptimizerTable
     birth_death: BirthDeathTable | None = None
     perturbation: PerturbationTable | None = None
-    eigen_step: EigenStepTable | None = None
+    eigen_step: PlateauTable | None = None
     sweep: SweepTable | None = None
 
     @model_validator(mode="after")

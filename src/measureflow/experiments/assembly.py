@@ -102,5 +102,5 @@ def _events(config: Config, problem: Problem) -> list[Event]:
             Perturbation(shake.size, length_scale=shake.length_scale, when=plateau(shake))
         )
     if escape := config.eigen_step:
-        events.append(measureflow.EigenStep(escape.size, when=plateau(escape)))
+        events.append(measureflow.EigenStep(when=plateau(escape)))
     return events

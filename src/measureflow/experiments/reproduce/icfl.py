@@ -68,7 +68,8 @@ def sections(
     ]
     caption = (
         "A network above the affine line has learned nothing nonlinear. Where the modified model's "
-        "moves never fire, its curve lies on the static one."
+        "moves never fire, its curve lies on the static one. Attention starts above the top of "
+        "panels (b) to (d)."
     )
     return [Section("figure1", "Figure 1", figure, caption, claims, _METHOD)]
 
@@ -98,6 +99,9 @@ def _figure(
     )
     a.set_yscale("log")
     b.set_ylim(floor * 0.96, wider_affine + 1.2 * (wider_affine - floor))
+    for panel, column in ((c, "max_error"), (d, "norm_error")):
+        errors = runs["static"].history[column]
+        panel.set_ylim(0.8 * min(errors.min(), bounds[column]), 1.2 * errors.max())
     projection = "projection on the true features"
     for panel, guides in (
         (a, {"best affine features": affine}),
@@ -196,7 +200,7 @@ def _task_claims(result: Result, bounds: dict[str, float]) -> list[Claim]:
         Claim(
             "A task's error nears that of projecting on the true features (Proposition B.3).",
             f"Error over the projection's: max {ratios['max']:.3f}, norm {ratios['norm']:.3f}. "
-            f"On a linear task, where that is 0, the error is {result.metrics['linear_error']:.1e}.",
+            f"On a linear task (bound 0) it is {result.metrics['linear_error']:.1e}.",
             "shown" if max(ratios.values()) <= 1.1 else "not shown",
         ),
     ]

@@ -1,0 +1,88 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import measureflow as mf
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+def potential(measure):
+    return measure.expect(lambda p: (p["x"] @ p["x"] + p["y"] ** 2) / 2)
+
+
+def cloud(size=6, weights=None):
+    random = np.random.default_rng(0)
+    return mf.Measure.of(
+        {"x": random.normal(size=(size, 2)), "y": random.normal(size=size)}, weights
+    )
+
+
+def end(stepper, start, steps):
+    return mf.run(mf.Flow(potential, stepper), start, steps=steps)
+
+
+@pytest.mark.parametrize("start", [(6, None), (60, None), (6, np.arange(1.0, 7))])
+def test_one_step_size_serves_every_width_and_weighting(start):
+    start = cloud(*start)
+    result = end(mf.GradientDescent(0.1, weight_decay=0.5), start, 7)
+    np.testing.assert_allclose(result.measure.particles["x"], 0.85**7 * start.particles["x"])
+    assert result.metrics["time"] == pytest.approx(0.7)
+
+
+def test_layers_follow_their_own_schedules():
+    rates = {"x": mf.Piecewise([0, 3], [2.0, 0.0]), "y": 0.5}
+    start = cloud()
+    moved = end(mf.GradientDescent(0.1, schedule=mf.Cosine(8, 0), layer_rates=rates), start, 10)
+    factor = 0.1 * (1 + np.cos(np.pi * np.arange(8) / 8)) / 2
+    for layer, shrink in (("x", 1 - 2 * factor[:3]), ("y", 1 - 0.5 * factor)):
+        expected = shrink.prod() * start.particles[layer]
+        np.testing.assert_allclose(moved.measure.particles[layer], expected)
+    assert moved.metrics["time"] == pytest.approx(factor.sum())
+
+
+@pytest.mark.parametrize("stepper", [mf.Adam(0.05), mf.OptaxStepper(optax.adam(0.05))])
+def test_adam_follows_its_recurrence(stepper):
+    start = cloud()
+    x, first, second = np.asarray(start.particles["x"]), 0, 0
+    for t in range(1, 11):
+        first, second = 0.9 * first + 0.1 * x, 0.999 * second + 0.001 * x**2
+        x = x - 0.05 * first / (1 - 0.9**t) / (np.sqrt(second / (1 - 0.999**t)) + 1e-8)
+    np.testing.assert_allclose(end(stepper, start, 10).measure.particles["x"], x, rtol=1e-9)
+
+
+def test_a_newborn_gets_no_momentum_and_the_survivors_second_moment():
+    state = end(mf.Adam(0.05), cloud(), 3).state
+    reborn = np.arange(6) < 2
+    memory = mf.Adam(0.05).after_jump(None, state.memory, jnp.asarray(reborn))
+    first, second = memory.mu.particles["x"], memory.nu.particles["x"]
+    assert not first[reborn].any()
+    np.testing.assert_array_equal(first[~reborn], state.memory.mu.particles["x"][~reborn])
+    np.testing.assert_allclose(second[0], state.memory.nu.particles["x"][~reborn].mean(0))
+
+
+def test_step_is_pure_and_can_be_vmapped():
+    flow, start = mf.Flow(potential, mf.GradientDescent(0.25)), cloud()
+    states = jax.vmap(lambda key: flow.step(flow.init(start, key)))(
+        jax.random.split(jax.random.key(0))
+    )
+    np.testing.assert_allclose(states.measure.particles["y"][1], 0.75 * start.particles["y"])
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: mf.Adam(-1), "step_size must be a finite number above 0"),
+        (lambda: mf.Adam("fast"), "step_size"),
+        (lambda: mf.Piecewise([1, 2], [1, 1]), "begin at 0"),
+        (lambda: end(mf.Adam(1, layer_rates={"z": 1}), cloud(), 1), r"\['z'\].*\['x', 'y'\]"),
+        (lambda: mf.Measure.of({"a": np.ones(3), "b": np.ones(4)}), "leading axis"),
+        (lambda: mf.Measure.of(np.ones(2), [1, 0]), "positive"),
+        (lambda: mf.Flow(potential, optax.adam(1)), "must be a Stepper"),
+    ],
+)
+def test_bad_arguments_are_named(make, words):
+    with pytest.raises(mf.InputError, match=words):
+        make()
