@@ -7,7 +7,7 @@ as its activation: it runs on the same two backends, in memory that grows linear
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +16,12 @@ from jaxtyping import Array, Float
 
 from measureflow.core.measure import Measure
 from measureflow.networks.activations import Activation
+from measureflow.networks.arcsine import arcsine
 from measureflow.networks.backends import Backend, layer
 from measureflow.networks.fused import Nonlinearity
+from measureflow.networks.mixture import SHARES, SLOPES, tanh_moment
 
-# tanh(z) = sum_i SHARES[i] * erf(SLOPES[i] * z) to within 3.2e-7 for every z: a minimax fit.
-_TANH_SLOPES = np.array(
-    [0.368054485914, 0.498350598209, 0.672920878574, 0.911301876935, 1.232252657312, 1.676521210952]
-)
-_TANH_SHARES = np.array(
-    [0.005799583945, 0.085763178858, 0.292128881010, 0.390498718829, 0.201830532535, 0.023979104823]
-)
+_MOST_TABULATED = 2**20  # pairs of neurons
 _LEAST_TILE, _MOST_TILES = 256, 8
 
 
@@ -47,7 +43,7 @@ def has_closed_form(activation: Activation) -> bool:
 
 def kernel_entries(activation: Activation, width: int) -> int:
     """How many kernel values the covariance of one network takes."""
-    terms = len(_TANH_SLOPES) if activation in ("sigmoid", "tanh") else 1
+    terms = len(SLOPES) if activation in ("sigmoid", "tanh") else 1
     return (terms * width) ** 2 // 2
 
 
@@ -56,23 +52,46 @@ def gaussian_moment(
 ) -> Float[Array, "left_features right_features"]:
     """``E[h_left(x) h_right(x)^T]``. Omit ``right`` for a covariance, at about half the cost."""
     kernel = Kernel(_LINKS[activation], backend)
-    if right is None:
-        moment = _symmetric(kernel, _lift(activation, left))
-    else:
-        moment = _product(kernel, _lift(activation, left), _lift(activation, right))
+    small = left.size * (right or left).size <= _MOST_TABULATED
+    tabulated = activation in ("sigmoid", "tanh") and small and left.weights.dtype == jnp.float64
+    moment = (_tabulated_moment if tabulated else _moment)(activation, kernel, left, right)
     if activation != "sigmoid":
         return moment
     means = [jnp.sum(m.weights[:, None] * m.particles["a"], 0) / 2 for m in (left, right or left)]
     return moment + jnp.outer(*means)
 
 
+def _moment(activation: str, kernel: Kernel, left: Measure, right: Measure | None) -> Array:
+    if right is None:
+        return _symmetric(kernel, _lift(activation, left))
+    return _product(kernel, _lift(activation, left), _lift(activation, right))
+
+
+# The same value, but with derivatives from tables that a Hessian operator can keep.
+_tabulated_moment = jax.custom_jvp(_moment, nondiff_argnums=(0, 1))
+
+
+@_tabulated_moment.defjvp
+def _tabulated_jvp(
+    activation: str, kernel: Kernel, measures: tuple[Any, Any], changes: tuple[Any, Any]
+) -> tuple[Array, Array]:
+    def moment(left: Measure, right: Measure | None) -> Array:
+        return tanh_moment(*_layers(activation, left), *_layers(activation, right or left))
+
+    return jax.jvp(moment, measures, changes)
+
+
+def _layers(activation: str, measure: Measure) -> tuple[Array, Array]:
+    a, w = measure.particles["a"] * measure.weights[:, None], measure.particles["w"]
+    # The sigmoid is 1/2 + tanh(z/2)/2; its constant is added by the caller.
+    return (a / 2, w / 2) if activation == "sigmoid" else (a, w)
+
+
 def _lift(activation: str, measure: Measure) -> Lifted:
-    w, a = measure.particles["w"], measure.particles["a"] * measure.weights[:, None]
-    if activation == "sigmoid":  # 1/2 + tanh(z/2)/2; the constant is added by the caller
-        w, a = w / 2, a / 2
+    a, w = _layers(activation, measure)
     if activation in ("sigmoid", "tanh"):
-        w = (_TANH_SLOPES.astype(w.dtype)[:, None, None] * w).reshape(-1, w.shape[1])
-        a = (_TANH_SHARES.astype(a.dtype)[:, None, None] * a).reshape(-1, a.shape[1])
+        w = (SLOPES.astype(w.dtype)[:, None, None] * w).reshape(-1, w.shape[1])
+        a = (SHARES.astype(a.dtype)[:, None, None] * a).reshape(-1, a.shape[1])
     squared_norm = jnp.sum(w * w, axis=1, keepdims=True)
     if activation == "sin+cos":
         return Lifted(jnp.concatenate([w, squared_norm / 2], axis=1), a)
@@ -84,9 +103,8 @@ def _lift(activation: str, measure: Measure) -> Lifted:
 
 def _product(kernel: Kernel, left: Lifted, right: Lifted) -> Float[Array, "left right"]:
     u, v = left.points, right.points
-    if (
-        kernel.link.name == "exp"
-    ):  # exp(u.v - |u|^2/2 - |v|^2/2) overflows unless it is one exponent
+    if kernel.link.name == "exp":
+        # exp(u.v - |u|^2/2 - |v|^2/2) overflows unless it is one exponent.
         u = jnp.concatenate([u, -jnp.ones_like(u[:, :1])], axis=1)
         v = jnp.concatenate([v[:, :-1], -jnp.ones_like(v[:, :1]), v[:, -1:]], axis=1)
     with jax.default_matmul_precision("highest"):
@@ -119,41 +137,16 @@ def _symmetric_jvp(
     return moment, half + half.T
 
 
-@functools.cache
-def _arcsine_coefficients(degree: int) -> list[float]:
-    """The polynomial p, highest power first, with asin(x) = x p(x^2) for |x| <= 1/2."""
-    fit = np.polynomial.Chebyshev.interpolate(
-        lambda t: np.arcsin(np.sqrt(t)) / np.sqrt(t), degree, domain=[0, 0.25]
-    )
-    return fit.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()
-
-
-@jax.custom_jvp
-def _arcsine(x: Array) -> Array:
-    # XLA's own arcsine calls the C library once for each number; a polynomial vectorises.
-    size = jnp.minimum(jnp.abs(x), 1)
-    small = size <= 0.5
-    t = jnp.where(small, size * size, (1 - size) / 2)
-    leading, *rest = _arcsine_coefficients(11 if x.dtype == jnp.float64 else 5)
-    series = functools.reduce(lambda total, c: total * t + c, rest, jnp.full_like(t, leading))
-    angle = jnp.where(small, size * series, math.pi / 2 - 2 * jnp.sqrt(t) * series)
-    return jnp.copysign(angle, x)
-
-
-# The floor keeps the slope finite where two ReLU neurons are parallel; it then multiplies a zero.
-_arcsine.defjvps(lambda dx, _, x: dx / jnp.sqrt(jnp.maximum(1 - x * x, jnp.finfo(x.dtype).eps)))
-
-
 @jax.custom_jvp
 def _arc_cosine_kernel(cosine: Array) -> Array:
     sine = jnp.sqrt(jnp.maximum(1 - cosine * cosine, 0))
-    return sine + cosine * (math.pi / 2 + _arcsine(cosine))
+    return sine + cosine * (math.pi / 2 + arcsine(cosine))
 
 
-_arc_cosine_kernel.defjvps(lambda dx, _, cosine: dx * (math.pi / 2 + _arcsine(cosine)))
+_arc_cosine_kernel.defjvps(lambda dx, _, cosine: dx * (math.pi / 2 + arcsine(cosine)))
 
 _LINKS = {
-    **dict.fromkeys(("sigmoid", "tanh", "erf"), Nonlinearity("arcsine", _arcsine)),
+    **dict.fromkeys(("sigmoid", "tanh", "erf"), Nonlinearity("arcsine", arcsine)),
     "relu": Nonlinearity("arc-cosine", _arc_cosine_kernel),
     "sin+cos": Nonlinearity("exp", jnp.exp),
 }
