@@ -49,16 +49,17 @@ def dense(measure):
     return {"kernel": kernel, "hessian": kernel + local}
 
 
-def test_first_variation_and_velocity_anywhere():
-    measure, probes = cloud(0), cloud(1).particles[:5]
-    field = field_of(measure)
-    for at, points in ((None, measure.particles), (probes, probes)):
-        wanted = jax.vmap(field)(points) - measure.expect(field)
-        np.testing.assert_allclose(
-            landscape.first_variation(energy, measure, at), wanted, atol=1e-12
-        )
-        wanted = -jax.vmap(jax.grad(field))(points)
-        np.testing.assert_allclose(landscape.velocity(energy, measure, at), wanted, atol=1e-12)
+@pytest.mark.parametrize("at", [None, np.linspace(-2, 2, 5 * DIM).reshape(5, DIM)])
+def test_first_variation_and_velocity_anywhere(at):
+    @jax.jit
+    def by_hand(measure, points):
+        values, slopes = jax.vmap(jax.value_and_grad(field_of(measure)))(points)
+        return values - measure.expect(field_of(measure)), -slopes
+
+    measure = cloud(0)
+    values, speeds = by_hand(measure, measure.particles if at is None else at)
+    np.testing.assert_allclose(landscape.first_variation(energy, measure, at), values, atol=1e-12)
+    np.testing.assert_allclose(landscape.velocity(energy, measure, at), speeds, atol=1e-12)
 
 
 def test_probes_of_the_wrong_shape_are_refused():
@@ -66,10 +67,11 @@ def test_probes_of_the_wrong_shape_are_refused():
         landscape.first_variation(energy, cloud(0), np.zeros(DIM))
 
 
-@pytest.mark.parametrize("cache_bytes", [0, 2**30])
+@pytest.mark.parametrize("keep", [0, 2**30])
 @pytest.mark.parametrize("name", ["hessian", "kernel"])
-def test_operators_match_their_definitions(name, cache_bytes, monkeypatch):
-    monkeypatch.setattr(calculus, "_CACHE_BYTES", cache_bytes)
+def test_operators_match_their_definitions(name, keep, monkeypatch):
+    monkeypatch.setattr(calculus, "_CACHE_BYTES", keep)
+    monkeypatch.setattr(calculus, "_MOST_LOCAL_DIMENSIONS", keep)
     measure, field = cloud(0), cloud(1).particles
     product = getattr(landscape, f"{name}_operator")(energy, measure)(field)
     np.testing.assert_allclose(product.ravel(), dense(measure)[name] @ field.ravel(), atol=1e-12)
@@ -118,9 +120,10 @@ def test_lemma_5_3_the_field_at_a_fixed_point_evolves_by_the_kernel_operator():
 def test_lanczos_finds_a_small_eigenvalue_beside_a_flat_cluster(basis, monkeypatch):
     monkeypatch.setattr(lanczos, "_MAX_BASIS", basis)
     values = np.r_[-2e-3, np.zeros(1500), np.geomspace(1e-6, 10, 500)]
-    least, greatest, _ = lanczos.extreme_pairs(
-        lambda v: values * v, len(values), tolerance=1e-7, max_products=5000
-    )
+    with lanczos.one_blas_thread():
+        least, greatest, _ = lanczos.extreme_pairs(
+            lambda v: values * v, len(values), tolerance=1e-7, max_products=5000
+        )
     assert (least.value, greatest.value) == pytest.approx((-2e-3, 10), rel=1e-6)
     assert abs(least.vector[0]) == pytest.approx(1, abs=1e-6)
 

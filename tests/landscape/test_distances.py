@@ -14,7 +14,8 @@ def cloud(seed, count, dim=3, weighted=False):
 
 
 @pytest.fixture
-def ot():
+def ot(monkeypatch):
+    monkeypatch.setenv("POT_BACKEND_DISABLE_PYTORCH", "1")  # its import is slow
     return pytest.importorskip("ot")
 
 

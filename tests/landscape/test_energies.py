@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ def test_mmd_matches_its_matrix_form(pairs_per_tile, monkeypatch):
     signed, both = np.r_[P, -np.ones(7) / 7], np.vstack([X, Y])
     wanted = signed @ np.exp(-cdist(both, both, "sqeuclidean") / (2 * 0.7**2)) @ signed
     mmd = landscape.squared_mmd(mf.Measure.of(Y), bandwidth=0.7)
-    assert mmd(mf.Measure.of(X, P)) == pytest.approx(wanted)
+    assert jax.jit(lambda measure: mmd(measure))(mf.Measure.of(X, P)) == pytest.approx(wanted)
 
 
 def test_a_log_gas_rests_at_the_roots_of_a_hermite_polynomial():

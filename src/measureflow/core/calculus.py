@@ -101,7 +101,7 @@ def check_functional(objective: ObjectiveLike, measure: Measure, *, head: Head =
     the first variation and the kernel operator would be wrong without any sign of it.
     """
     objective, batch = _prepared(objective, None)
-    require_number(eqx.filter_eval_shape(objective.loss, measure, head, batch))
+    _require_number(eqx.filter_eval_shape(objective.loss, measure, head, batch))
     generator = np.random.default_rng(0)
     ghosts = jax.tree.map(
         lambda x: (
@@ -130,9 +130,9 @@ def check_functional(objective: ObjectiveLike, measure: Measure, *, head: Head =
         )
 
 
-def require_number(value: object) -> None:
-    """Raise ``InputError`` unless ``value``, or the shape that stands for it, is one real number."""
-    shape, dtype = getattr(value, "shape", None), getattr(value, "dtype", None)
+def _require_number(value: object) -> None:
+    """Raise ``InputError`` unless ``value``, or its stand-in, is one real number."""
+    shape, dtype = getattr(value, "shape", None), getattr(value, "dtype", object)
     if shape != () or not jnp.issubdtype(dtype, jnp.floating):
         got = f"a {type(value).__name__}" if shape is None else f"{dtype} of shape {shape}"
         raise InputError(
@@ -154,6 +154,7 @@ def hessian_product(objective: Objective, measure: Measure, head: Head, batch: B
     that a product is linear algebra only.
     """
     arguments = objective, measure, head, batch
+    linear: Product
     kept = jax.tree.leaves(eqx.filter_eval_shape(_linearize, *arguments))
     if (
         sum(math.prod(x.shape) * x.dtype.itemsize for x in kept if hasattr(x, "shape"))

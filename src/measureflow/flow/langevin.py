@@ -1,4 +1,4 @@
-"""Mean-field Langevin dynamics: the Wasserstein gradient flow of loss minus temperature x entropy."""
+"""Mean-field Langevin dynamics: the gradient flow of the loss less temperature x entropy."""
 
 from collections.abc import Mapping
 

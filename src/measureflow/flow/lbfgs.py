@@ -39,7 +39,7 @@ class _Pairs(NamedTuple):
     steps: Float[Array, "history size"]
     changes: Float[Array, "history size"]
     products: Float[Array, "history history"]  # steps @ changes.T
-    count: Int[Array, ""]
+    stored: Int[Array, ""]
     scale: Scalar  # the inverse curvature along the last step
 
 
@@ -109,7 +109,7 @@ class LBFGS(Stepper):
         )
         improved = end.value < start.value
         pairs = _remember(memory.pairs, end.x - start.x, end.gradient - start.gradient, metric)
-        pairs = pairs._replace(count=jnp.where(improved, pairs.count, 0))
+        pairs = pairs._replace(stored=jnp.where(improved, pairs.stored, 0))
         failures = jnp.where(improved, 0, jnp.minimum(memory.failures + 1, 3))
         return unflatten(end.x), _Memory(end, pairs, failures)
 
@@ -117,8 +117,8 @@ class LBFGS(Stepper):
 def _direction(pairs: _Pairs, point: _Point, metric: Vector) -> Vector:
     """The two-loop recursion, written as two triangular solves (Byrd, Nocedal & Schnabel, 1994)."""
     history, gradient = len(pairs.products), point.gradient
-    oldest_first = (pairs.count + jnp.arange(history)) % history
-    held = jnp.arange(history) >= history - pairs.count
+    oldest_first = (pairs.stored + jnp.arange(history)) % history
+    held = jnp.arange(history) >= history - pairs.stored
     products = pairs.products[oldest_first][:, oldest_first]
     products = jnp.where(held & held[:, None], products, jnp.eye(history, dtype=metric.dtype))
 
@@ -131,7 +131,7 @@ def _direction(pairs: _Pairs, point: _Point, metric: Vector) -> Vector:
 
     size = jnp.maximum(jnp.sqrt(jnp.sum(metric * point.x**2)), 1)
     norm = jnp.sqrt(jnp.sum(gradient**2 / metric))
-    scale = jnp.where(pairs.count > 0, pairs.scale, _FIRST_STEP * size / jnp.where(norm, norm, 1))
+    scale = jnp.where(pairs.stored > 0, pairs.scale, _FIRST_STEP * size / jnp.where(norm, norm, 1))
     alpha = solve_triangular(products, onto(pairs.steps, gradient))
     rest = scale * (gradient - combine(pairs.changes, alpha)) / metric
     beta = solve_triangular(
@@ -144,12 +144,12 @@ def _remember(pairs: _Pairs, step: Vector, change: Vector, metric: Vector) -> _P
     curvature = jnp.sum(step * change)
     scale = curvature / jnp.sum(change**2 / metric)
     usable = (curvature > 0) & jnp.isfinite(scale)
-    slot = pairs.count % len(pairs.products)
+    slot = pairs.stored % len(pairs.products)
 
     def store() -> _Pairs:
         steps = pairs.steps.at[slot].set(step)
         products = pairs.products.at[:, slot].set(jnp.dot(steps, change, precision="highest"))
-        return _Pairs(steps, pairs.changes.at[slot].set(change), products, pairs.count + 1, scale)
+        return _Pairs(steps, pairs.changes.at[slot].set(change), products, pairs.stored + 1, scale)
 
     return jax.lax.cond(usable, store, lambda: pairs)
 

@@ -26,10 +26,11 @@ def report(risk: FeatureRisk, measure: Measure, head: Head) -> Details:
     path = steepest_path(risk, measure)
     loss, variances = float(path.loss(0.0)), np.linalg.eigvalsh(risk.teacher.covariance)
     k, wanted = path.rotation.shape
+    floor = risk.teacher.floor(k)
     whitened = np.ptp(variances) <= _WHITE * variances[-1]
     values: dict[str, Any] = {
         "static_loss": loss,
-        "loss_floor": risk.teacher.floor(k),
+        "loss_floor": floor,
         "homotopy_slope": path.slope,
         "homotopy_curvature": path.curvature,
         "homotopy_rotation": path.rotation.tolist(),
@@ -57,13 +58,13 @@ def report(risk: FeatureRisk, measure: Measure, head: Head) -> Details:
     if k != wanted:
         notes.append(
             f"The student has {k} features and the teacher {wanted}. Theorem 3.3 assumes equal "
-            f"numbers, so its bands do not apply. The least possible loss is {values['loss_floor']:.4g}."
+            f"numbers, so its bands do not apply. The least possible loss is {floor:.4g}."
         )
     return Details(values, rows, (*notes, *_regularity(risk, measure)))
 
 
 def steepest_path(risk: FeatureRisk, measure: Measure) -> Homotopy:
-    """The best homotopy from ``measure``, with exact moments wherever the reported loss has them."""
+    """The best homotopy from ``measure``, with the moments that the reported loss uses."""
     return Homotopy.steepest(_moments(risk, measure))
 
 

@@ -7,6 +7,7 @@ whitened one they are equations 4 and 5.
 
 import dataclasses
 
+import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
@@ -28,8 +29,8 @@ class Homotopy:
 
     @classmethod
     def steepest(cls, moments: Moments) -> "Homotopy":
-        """The path of least slope; at a critical point, the one that Theorem 3.3(ii) curves down."""
-        moments = Moments(*(np.asarray(moment, float) for moment in moments))
+        """The path of least slope; at a critical point, that of Theorem 3.3(ii)."""
+        moments = jax.tree.map(lambda moment: np.asarray(moment, float), moments)
         regression, residual = _regression(moments), _residual(moments)
         pull = residual @ regression
         size = np.linalg.norm(moments.teacher) * np.linalg.norm(regression)
@@ -49,7 +50,7 @@ class Homotopy:
         """The second derivative of the static risk at the start."""
         (student, cross, teacher), b = self.moments, _regression(self.moments)
         mixed, rotated = self._blocks()
-        # The risk is a minimum over B: its curvature is that at a fixed B, less what B's move saves.
+        # The risk is a minimum over B: take the curvature at a fixed B, less what B's move saves.
         fixed = np.trace(b @ (student - mixed + rotated) @ b.T)
         pull = teacher @ self.rotation.T - cross - b @ (mixed - 2 * student)
         return float(fixed - np.trace(pull @ np.linalg.solve(student, pull.T)))

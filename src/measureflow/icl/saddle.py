@@ -32,4 +32,5 @@ def exact_saddle(
     variance = Teacher.from_arrays(a, w, activation=activation).covariance[0, 0]
     teacher = Teacher.from_arrays(a / np.sqrt(k * variance), w, activation=activation)
     a, w = pairs(width, [*range(k - 1), k])
-    return FeatureRisk(teacher, **{"expectation": "exact"} | options), Measure.of({"a": a, "w": w})
+    options.setdefault("expectation", "exact")
+    return FeatureRisk(teacher, **options), Measure.of({"a": a, "w": w})

@@ -20,6 +20,7 @@ from measureflow.core.calculus import ObjectiveLike
 from measureflow.core.measure import Measure
 from measureflow.core.objective import Functional, Head, Objective, Scalar, as_objective
 from measureflow.errors import ComputationError, InputError
+from measureflow.flow.driver import MAX_STEPS
 from measureflow.flow.flow import Flow
 from measureflow.flow.result import Result
 from measureflow.flow.steppers import Adam, Stepper
@@ -47,18 +48,16 @@ def diagnose(
     """Say where on the landscape a run ended, or where ``measure`` lies for an objective.
 
     A move counts if it lowers the loss by more than ``tolerance`` times the change that comes from
-    shaking the particles by ``length_scale``: by default the cloud's spread, and at least 1. A
-    result's or a flow's weight decay and constraint are part of its landscape. It computes in float64.
+    shaking the particles by ``length_scale``: by default the cloud's spread, and at least 1. The
+    weight decay and constraint of a result or a flow are part of its landscape.
     """
     tolerance = float(hyperparameter("tolerance", tolerance, above=0, below=1))
     surface, measure, head, notes = _subject(subject, measure, head)
-    objective = surface.objective
     with analysis_mode():
-        if isinstance(objective, Functional) or not type(objective).__module__.startswith(
-            "measureflow."
-        ):
-            calculus.check_functional(objective, widened(measure), head=widened(head))
         surface, measure, head = widened((surface, measure, head))
+        measure = Measure(measure.particles, measure.weights / measure.weights.sum())
+        if _is_users(surface.objective):
+            calculus.check_functional(surface.objective, measure, head=head)
         loss = _checked_loss(surface.objective, measure, head)
         if measure.size <= _MOST_EXACT_PARTICLES:
             surface = dataclasses.replace(surface, objective=surface.objective.population())
@@ -115,7 +114,10 @@ def _examine(
     if verdict == "minimum" and (errors["gradient_norm"] * length) ** 2 > threshold * scale:
         note = "Sampling noise is large enough to hide a way down. Use larger batches to be sure."
         details = details._replace(notes=(*details.notes, note))
-    escape = _escape_time(least.value, abs(component.value), abs(sideways.distance), scale / length)
+    escape = None
+    if verdict == "saddle":
+        distance = abs(survey.way_out(unstable, sideways))
+        escape = _escape_time(least.value, abs(component.value), distance, scale / length)
     return Diagnosis(
         verdict=verdict,
         loss=loss,
@@ -128,7 +130,7 @@ def _examine(
         details=details,
         eigenfunction=hessian.least.function if curved else None,
         gradient_component=abs(component.value) if curved else None,
-        escape_time=escape if verdict == "saddle" else None,
+        escape_time=escape,
     )
 
 
@@ -154,13 +156,13 @@ def _newton_move(survey: Survey, damping: float, length: float) -> Move:
 
 
 def _escape_time(eigenvalue: float, component: float, distance: float, slope: float) -> float:
-    """When the linearised flow has gone half way to the line's lowest point (Theorem 5.5).
+    """When the linearised flow has covered ``distance`` (Theorem 5.5).
 
     Along the eigenfunction it has moved ``component * (exp(rate * t) - 1) / rate``.
     """
-    if component <= _ROUNDING * slope or eigenvalue >= 0:
+    if component <= _ROUNDING * slope:
         return math.inf
-    return math.log1p(-eigenvalue * distance / 2 / component) / -eigenvalue
+    return math.log1p(-eigenvalue * distance / component) / -eigenvalue
 
 
 def _subject(
@@ -178,7 +180,7 @@ def _subject(
         surface, notes = Surface(as_objective(subject)), []
     else:
         raise InputError(
-            f"diagnose takes a Result, or an objective and a measure; got a {type(subject).__name__}."
+            f"diagnose takes a Result, or an objective and a measure; got {type(subject).__name__}."
         )
     if not isinstance(measure, Measure):
         raise InputError(
@@ -191,6 +193,11 @@ def _subject(
     return surface, measure, head, notes
 
 
+def _is_users(objective: Objective) -> bool:
+    built_in = type(objective).__module__.startswith("measureflow.")
+    return isinstance(objective, Functional) or not built_in
+
+
 def _caveats(stepper: Stepper) -> list[str]:
     notes = []
     if decay := float(getattr(stepper, "weight_decay", 0)):
@@ -199,6 +206,11 @@ def _caveats(stepper: Stepper) -> list[str]:
             "does not."
             + " Adam's decay is decoupled, so it rests elsewhere."
             * isinstance(stepper, Adam)
+        )
+    rates = getattr(stepper, "layer_rates", {})
+    if frozen := [layer for layer, rate in rates.items() if rate(np.int32(MAX_STEPS)) == 0]:
+        notes.append(
+            f"This flow ends with {' and '.join(frozen)} frozen, but here every layer may move."
         )
     if temperature := float(getattr(stepper, "temperature", 0)):
         notes.append(

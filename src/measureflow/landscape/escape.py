@@ -18,7 +18,7 @@ _LEAST_GAIN = 1e-12  # of the loss; less is rounding
 
 
 class EigenStep(Event):
-    """Step along the Hessian's least eigenfunction, as far as the loss keeps falling.
+    """Step along the Hessian's least eigenfunction, just far enough to leave the saddle.
 
     It draws nothing at random, and declines unless the curvature is negative and the loss falls by
     more than its sampling error. So it never undoes progress. The head stays where it is.
@@ -33,7 +33,7 @@ class EigenStep(Event):
         self, objective: Objective, measure: Measure, head: Head, key: PRNGKeyArray
     ) -> Jump | None:
         with analysis_mode():
-            survey = Survey(*widened((_HeldHead(objective, head), measure)), None)
+            survey = Survey(widened(_HeldHead(objective, head)), widened(measure), None)
             coordinates = survey.coordinates
             least = least_direction(
                 coordinates.operator(survey.hessian), coordinates.size, _PRODUCTS
@@ -41,9 +41,11 @@ class EigenStep(Event):
             if least.value >= 0:
                 return None
             move = survey.best_move(least.vector, max(survey.spread, 1.0), both_ways=True)
-        if move.gain.at_least <= _LEAST_GAIN * abs(survey.losses.mean()):
-            return None
-        moved, _ = coordinates.tangent(survey.origin + move.distance * least.vector)
+            if move.gain.at_least <= _LEAST_GAIN * abs(survey.losses.mean()):
+                return None
+            # The line's lowest point is often far off the flow's valley, and slow to return from.
+            step = survey.way_out(least.vector, move) * least.vector
+        moved, _ = coordinates.tangent(survey.origin + step)
         particles = jax.tree.map(lambda new, old: new.astype(old.dtype), moved, measure.particles)
         return Jump(measure.moved_to(particles), jnp.zeros(measure.size, bool))
 

@@ -89,7 +89,7 @@ class Diagnosis:
                 f"lowers the loss by {self.curvature_gain:.2g}."
             )
         return (
-            "A local minimum: no step along the gradient or the least eigenfunction lowers the loss "
+            "A local minimum: no step along the gradient or least eigenfunction lowers the loss "
             f"by more than {self.threshold:.2g}."
         ) + (self.hessian_eigenvalue < 0) * " Its negative curvature leads nowhere."
 

@@ -155,6 +155,18 @@ class Survey:
                 previous = gain.value
         return best
 
+    def way_out(self, direction: Vector, move: Move) -> float:
+        """How much of ``move`` gains a tenth as much. From there on, descent needs no help."""
+        distance = move.distance
+        for _ in range(_HALVINGS):
+            if (
+                np.mean(self.losses - self.losses_at(distance / 2 * direction))
+                < move.gain.value / 10
+            ):
+                break
+            distance /= 2
+        return distance
+
     def loss_scale(self, length: float) -> float:
         """How much the loss changes when each particle is moved at random by about ``length``."""
         generator, changes = np.random.default_rng(0), list[float]()

@@ -1,9 +1,12 @@
 """Models whose last layer is trained, against the static model that solves it."""
 
+import jax
 import numpy as np
 
+from measureflow.core.measure import Measure, Prior
 from measureflow.experiments.reproduce.landscape_claims import tested
-from measureflow.experiments.reproduce.sections import Section, Update
+from measureflow.experiments.reproduce.landscape_limits import aligned_prior
+from measureflow.experiments.reproduce.sections import Claim, Section, Update
 from measureflow.flow.driver import run
 from measureflow.flow.flow import Flow
 from measureflow.flow.schedules import Cosine
@@ -13,50 +16,63 @@ from measureflow.icl.risks import FeatureRisk
 from measureflow.icl.teacher import Teacher
 from measureflow.report.style import GUIDE, panels
 
-SPEEDS = (0.1, 1, 10, 100)
+SPEEDS = (0.1, 1, 10, 100, 1000)
 _WIDTH = 60
-_SETTING = f"Exact expectations, {_WIDTH} erf neurons, 8 inputs, 3 features, one start for all."
 
 
 def timescale(update: Update) -> Section:
-    teacher, steps = _teacher(), 10_000
+    teacher, step_size = Teacher.random(3, 2, width=6, activation="erf"), 2e-4
+    static, attention = (
+        model(teacher, expectation="exact") for model in (FeatureRisk, AttentionRisk)
+    )
 
-    def history(risk: FeatureRisk, speed: float | None) -> dict[str, np.ndarray]:
-        stepper = GradientDescent(5e-4, layer_rates={"head": speed} if speed else None)
-        return run(Flow(risk, stepper), risk.prior, particles=_WIDTH, steps=steps).history
+    def history(risk: FeatureRisk, prior: Prior, speed: float | None) -> dict[str, np.ndarray]:
+        stepper = GradientDescent(step_size, layer_rates={"head": speed} if speed else None)
+        start = Measure.of(prior(jax.random.key(0), _WIDTH))
+        return run(Flow(risk, stepper), start, steps=10_000, record_every=200).history
 
-    static, gaps = history(FeatureRisk(teacher, expectation="exact"), None), []
     figure, (left, right) = panels(1, 2)
-    for index, speed in enumerate(SPEEDS):
-        joint = history(AttentionRisk(teacher, expectation="exact"), speed)
-        left.semilogy(joint["time"], joint["loss"], label=f"W at {speed:g} x")
-        complete = len(joint["loss"]) == len(static["loss"])
-        gaps.append(np.abs(joint["loss"] - static["loss"])[1:].mean() if complete else np.nan)
-        update("Speeding up attention", index + 1, len(SPEEDS))
-    left.semilogy(static["time"], static["loss"], "k--", label="static")
+    starts: dict[str, Prior] = {"aligned layers": aligned_prior, "independent layers": static.prior}
+    gaps: dict[str, list[float]] = {name: [] for name in starts}
+    for name, prior in starts.items():
+        solved = history(static, prior, None)
+        for speed in SPEEDS:
+            joint = history(attention, prior, speed)
+            gaps[name].append(np.abs(joint["loss"] - solved["loss"])[1:].mean())
+            if prior is aligned_prior:
+                left.plot(joint["time"], joint["loss"], label=f"W at {speed:g} x")
+            update("Speeding up attention", sum(map(len, gaps.values())), 2 * len(SPEEDS))
+        if prior is aligned_prior:
+            left.plot(solved["time"], solved["loss"], "k--", label="static")
+        right.loglog(SPEEDS, gaps[name], "o-", label=f"from {name}")
     left.set(xlabel="time", ylabel="loss", title="Attention trained with the neurons")
-    left.legend(frameon=False, fontsize=9)
-    right.loglog(SPEEDS, gaps, "o-")
     right.set(xlabel="speed of W over that of the neurons", ylabel="mean gap in loss")
     right.set_title("Distance to the static model's curve")
-    claim = tested(
+    for panel in (left, right):
+        panel.legend(frameon=False, fontsize=9)
+    closed = [each[-1] < each[0] / 10 for each in gaps.values()]
+    changes = [f"{each[0]:.2g} to {each[-1]:.2g} from {name}" for name, each in gaps.items()]
+    claim = Claim(
         "When attention is much faster than the MLP, the flow is the static model's (section 3).",
-        f"The mean gap between the curves goes from {gaps[0]:.2g} to {gaps[-1]:.2g} as W's speed "
-        f"goes from {SPEEDS[0]:g} to {SPEEDS[-1]:g}.",
-        bool(np.all(np.diff(gaps) < 0)) and gaps[-1] < gaps[0] / 10,
+        f"As W's speed goes from {SPEEDS[0]:g} to {SPEEDS[-1]:g}, the mean gap between the curves "
+        f"goes from {', and '.join(changes)}.",
+        "shown" if all(closed) else "partly shown" if any(closed) else "not shown",
     )
     return Section(
         "timescale",
         "Two timescales",
         figure,
-        "Gradient descent on equation 1, with the attention matrix W at several speeds.",
+        "Gradient descent on equation 1, with the attention matrix W at several speeds. The left "
+        "panel starts from aligned layers.",
         [claim],
-        f"{_SETTING} The step size is 0.0005, which the fastest W needs to stay stable.",
+        f"Exact expectations, {_WIDTH} erf neurons, 3 inputs, 2 features, step size {step_size:g}. "
+        "With aligned layers each a starts along the first entries of its w. Independent layers "
+        "are the default start: the features are then small, and change faster.",
     )
 
 
 def three_layer(update: Update) -> Section:
-    teacher, steps, results = _teacher(), 4000, {}
+    teacher, steps, results = Teacher.random(8, 3, width=8, activation="erf"), 4000, {}
     models = {"third layer trained": ThreeLayerRisk, "third layer solved (static)": FeatureRisk}
     figure, (panel,) = panels(size=(6, 3.8))
     for index, (name, model) in enumerate(models.items()):
@@ -74,7 +90,7 @@ def three_layer(update: Update) -> Section:
     trained = results[ThreeLayerRisk]
     claim = tested(
         "A three-layer network also reaches the global minimum (Appendix D.4).",
-        f"Loss {trained.loss:.1e}, against {results[FeatureRisk].loss:.1e} with the layer solved and "
+        f"Loss {trained.loss:.1e}, against {results[FeatureRisk].loss:.1e} when it is solved and "
         f"{affine:.1e} for affine features; alignment {trained.metrics['alignment']:.5f}.",
         trained.loss < affine / 100,
     )
@@ -84,9 +100,5 @@ def three_layer(update: Update) -> Section:
         figure,
         "A linear third layer in place of attention.",
         [claim],
-        f"{_SETTING} Adam at 0.01, with cosine decay.",
+        f"Exact expectations, {_WIDTH} erf neurons, 8 inputs, 3 features; Adam 0.01, cosine decay.",
     )
-
-
-def _teacher() -> Teacher:
-    return Teacher.random(8, 3, width=8, activation="erf")

@@ -18,7 +18,7 @@ from measureflow.icl.neurons import NeuronPrior, Neurons
 from measureflow.icl.risks import FeatureRisk
 from measureflow.icl.teacher import Teacher
 from measureflow.landscape import wasserstein
-from measureflow.report.style import GUIDE, panels
+from measureflow.report.style import COLOURS, GUIDE, panels
 
 WIDTHS, REFERENCE_WIDTH = (16, 64, 256), 1024
 LENGTHS = (10, 30, 100, 300, 1000, 3000)
@@ -40,7 +40,9 @@ def width(update: Update) -> Section:
         runs = [_flow_from(risk, size, seed) for seed in range(_SEEDS)]
         for seed, (losses, _) in enumerate(runs):
             label = None if seed else f"width {size}"
-            middle.semilogy(times, losses, color=f"C{index}", linewidth=1, alpha=0.8, label=label)
+            middle.semilogy(
+                times, losses, color=COLOURS[index], linewidth=1, alpha=0.8, label=label
+            )
         gaps = [
             [wasserstein(*pair, 1) for pair in zip(clouds, limit_clouds, strict=True)]
             for _, clouds in runs
@@ -61,7 +63,7 @@ def width(update: Update) -> Section:
 
     claims = [
         tested(
-            "N neurons approximate a mean-field network with a loss of order 1/N (Proposition B.4).",
+            "N neurons match a mean-field network to a loss of order 1/N (Proposition B.4).",
             f"The loss goes as N^{_exponent(WIDTHS, errors):.2f}, and is at most "
             f"{max(errors * WIDTHS) / bound:.2g} of the bound.",
             _exponent(WIDTHS, errors) < -0.85 and max(errors * WIDTHS) <= bound,
@@ -79,8 +81,8 @@ def width(update: Update) -> Section:
         figure,
         "Networks of growing width, against a wide one.",
         claims,
-        f"Exact expectations, 3 inputs and 2 features. Left: {_DRAWS} draws from a ReLU teacher of 64 "
-        "neurons; the bound uses the teacher's path norm for its Barron norm. Middle and right: erf, "
+        f"Exact expectations, 3 inputs and 2 features. Left: {_DRAWS} draws from a ReLU teacher "
+        "of 64 neurons; the bound uses its path norm for its Barron norm. Middle and right: erf, "
         f"{_SEEDS} seeds, W1 at times 0, 5 and 10. Each a starts along the first entries of its w: "
         "with independent layers the limit's features are zero, and its flow is not defined.",
     )
@@ -112,8 +114,8 @@ def prompt_length(update: Update) -> Section:
         figure,
         "Half the squared error on new tasks, with two standard errors.",
         [claim],
-        f"200 erf neurons trained by L-BFGS, 20 inputs, 5 features, {_PROMPTS} prompts. The variance is "
-        "that of the teacher's features' empirical covariance; nothing is fitted.",
+        f"200 erf neurons trained by L-BFGS, 20 inputs, 5 features, {_PROMPTS} prompts. "
+        "The variance is that of the teacher's features' empirical covariance; nothing is fitted.",
     )
 
 
@@ -121,13 +123,14 @@ def _exponent(sizes: tuple[int, ...], values: np.ndarray | list[float]) -> float
     return float(np.polyfit(np.log(sizes), np.log(values), 1)[0])
 
 
-def _aligned_prior(key: PRNGKeyArray, count: int) -> Neurons:
+def aligned_prior(key: PRNGKeyArray, count: int) -> Neurons:
+    """Neurons for 3 inputs and 2 features, whose features do not vanish as the width grows."""
     w = NeuronPrior(3, 2)(key, count)["w"]
     return {"a": w[:, :2] / jnp.linalg.norm(w[:, :2], axis=1, keepdims=True), "w": w}
 
 
 def _approximation_errors() -> tuple[np.ndarray, float]:
-    neurons = jax.device_get(_aligned_prior(jax.random.key(0), 64))
+    neurons = jax.device_get(aligned_prior(jax.random.key(0), 64))
     teacher = Teacher.from_arrays(neurons["a"], neurons["w"], activation="relu")
     risk, random = FeatureRisk(teacher, expectation="exact"), np.random.default_rng(0)
     # N draws from the teacher's neurons are those neurons with multinomial weights.
@@ -144,7 +147,7 @@ def _flow_from(risk: FeatureRisk, size: int, seed: int) -> tuple[np.ndarray, lis
     clouds: list[Measure] = []
     result = run(
         Flow(risk, GradientDescent(0.1)),
-        _aligned_prior,
+        aligned_prior,
         particles=size,
         steps=_STEPS,
         seed=seed,

@@ -73,7 +73,7 @@ def escape(update: Update) -> Section:
         outcomes[name] = crossings
     left.axhline(free, color=GUIDE, linestyle=":", linewidth=1)
     left.set(xlabel="step", ylabel="loss", title=f"From the exact saddle, {SEEDS} seeds each")
-    left.legend(frameon=False, loc="center right", fontsize=9)
+    left.legend(frameon=False, loc="lower right", fontsize=9)
 
     times, norms, rate = growth(risk, saddle)
     predicted = -found.hessian_eigenvalue
@@ -88,7 +88,8 @@ def escape(update: Update) -> Section:
     def escapes(claim: str, name: str) -> Claim:
         count = len(outcomes[name])
         when = f", at a median of step {np.median(outcomes[name]):.0f}" if count else ""
-        measured = f"{count} of {SEEDS} seeds escape{when}; plain descent, {len(outcomes['plain descent'])}."
+        unaided = len(outcomes["plain descent"])
+        measured = f"{count} of {SEEDS} seeds escape{when}; with plain descent, {unaided} do."
         return tested(claim, measured, count >= 0.95 * SEEDS)
 
     claims = [
@@ -114,9 +115,9 @@ def escape(update: Update) -> Section:
         "Left: each move first fires at step 100, and the dotted line is r/4. "
         "Right: plain descent, once it is pushed.",
         claims,
-        f"Exact expectations, erf, 3 features, 120 neurons, step size {STEP_SIZE}. A run has escaped "
-        f"if its loss falls below r/4, half the saddle's, within {STEPS:,} steps. Plain descent and "
-        "the eigenfunction step draw nothing at random, so their seeds coincide.",
+        f"Exact expectations, erf, 3 features, 120 neurons, step size {STEP_SIZE}. A run has "
+        f"escaped if its loss falls below r/4, half the saddle's, within {STEPS:,} steps. Plain "
+        "descent and the eigenfunction step draw nothing at random, so their seeds coincide.",
     )
 
 
@@ -169,7 +170,7 @@ def homotopy(update: Update) -> Section:
         ),
         tested(
             "At a saddle such a path curves down by at least 4 L^2 / k (Theorem 3.3(ii)).",
-            f"Slope {path.slope:.0e}; curvature {path.curvature:.3f}, against a bound of {bound:.3f}.",
+            f"Slope {path.slope:.0e}; curvature {path.curvature:.3f}; the bound is {bound:.3f}.",
             abs(path.slope) < 1e-9 and path.curvature <= bound,
         ),
         tested(
@@ -185,6 +186,6 @@ def homotopy(update: Update) -> Section:
         figure,
         "Left: the dashed parabolas have the slope and curvature of equations 4 and 5.",
         claims,
-        "The teacher of the exact saddle. Proposition C.7 is used in the sharper form that its proof "
-        "gives, with the norm of the cross-covariance in place of a constant above it.",
+        "The teacher of the exact saddle. Proposition C.7 is used in the sharper form that its "
+        "proof gives, with the norm of the cross-covariance in place of a constant above it.",
     )
