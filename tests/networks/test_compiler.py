@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from measureflow import InputError, Measure, MeasureflowWarning, Network
+from measureflow.cache import cache_folder
 from measureflow.networks import compiler
 from measureflow.networks.noise import standard_normal
 
@@ -41,10 +42,14 @@ def stand_in(fresh, fused, monkeypatch):
     return sources / "handlers.c"
 
 
+def kernels():
+    return cache_folder() / "kernels"
+
+
 def load_again(bits=32):
     compiler._register.cache_clear()
     assert compiler.obstacle(bits) is None
-    return {path.name: path.stat().st_mtime_ns for path in compiler.cache_folder().glob("*")}
+    return {path.name: path.stat().st_mtime_ns for path in kernels().glob("*")}
 
 
 @pytest.mark.parametrize(
@@ -97,10 +102,10 @@ def test_the_cache_is_reused_until_something_changes(stand_in, monkeypatch):
 def test_a_damaged_cache_is_rebuilt(stand_in, fresh, monkeypatch):
     (name,) = load_again()
     monkeypatch.setenv("MEASUREFLOW_CACHE", str(fresh / "other"))
-    compiler.cache_folder().mkdir(parents=True)
-    (compiler.cache_folder() / name).write_bytes(b"not a library")
+    kernels().mkdir(parents=True)
+    (kernels() / name).write_bytes(b"not a library")
     assert list(load_again()) == [name]
-    assert (compiler.cache_folder() / name).stat().st_size > 1000
+    assert (kernels() / name).stat().st_size > 1000
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(stand_in, fresh):
@@ -111,7 +116,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(stand_in, fresh):
 def test_a_compile_error_is_named(stand_in):
     stand_in.write_text("#error the cause\n")
     assert "the cause" in compiler.obstacle(32)
-    assert not list(compiler.cache_folder().iterdir())
+    assert not list(kernels().iterdir())
 
 
 def test_processes_that_build_at_once(python, fused, tmp_path):

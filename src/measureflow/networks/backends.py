@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from measureflow.errors import InputError
 from measureflow.networks import compiler
 from measureflow.networks.fused import KERNEL_ACTIVATIONS, Nonlinearity, fused_layer
-from measureflow.networks.tiled import tiled_layer
+from measureflow.networks.tiled import CPU_TILE, tiled_layer
 
 Backend = Literal["auto", "fused", "xla"]
 
@@ -67,4 +67,9 @@ def unsupported(dtype: np.dtype) -> str | None:
 
 
 def _fused_is_faster(sizes: Sizes) -> bool:
-    return sizes.width * sizes.samples >= 4096
+    # Measured by benchmarks/backends.py. A short side leaves SIMD lanes empty, and tiny layers
+    # would save a few microseconds a step for a longer compilation.
+    pairs, shortest_side = sizes.width * sizes.samples, 16 if sizes.input_dim < 128 else 64
+    if sizes.input_dim > 4096 and pairs <= CPU_TILE:  # nothing but two large matrix products
+        return False
+    return min(sizes.width, sizes.samples) >= shortest_side and pairs >= 4096

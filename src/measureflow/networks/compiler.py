@@ -15,8 +15,8 @@ from pathlib import Path
 
 import jax
 import jaxlib
-import platformdirs
 
+from measureflow.cache import cache_folder
 from measureflow.errors import MeasureflowWarning
 
 SOURCES = Path(__file__).parent / "kernel"
@@ -49,12 +49,6 @@ def available(bits: int) -> bool:
     if reason is not None:
         _give_notice(reason)
     return reason is None
-
-
-def cache_folder() -> Path:
-    """Where compiled kernels are kept. It is safe to delete."""
-    root = os.environ.get("MEASUREFLOW_CACHE") or platformdirs.user_cache_dir("measureflow")
-    return Path(root).expanduser().absolute() / "kernels"
 
 
 @functools.cache
@@ -94,7 +88,7 @@ def _load(command: list[str]) -> ctypes.CDLL:
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
     if "__clang__" not in macros:
         command = [*command, *GCC_FLAGS]
-    path = cache_folder() / f"{_fingerprint(command, macros)}.so"
+    path = cache_folder() / "kernels" / f"{_fingerprint(command, macros)}.so"
     try:
         return ctypes.CDLL(str(path))
     except OSError:  # not built yet, or damaged

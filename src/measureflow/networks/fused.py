@@ -27,7 +27,7 @@ KERNEL_ACTIVATIONS = (
 """In the order of ``enum activation`` in kernel/activations.h."""
 
 _NEURONS, _SAMPLES = ("w", "a"), ("x", "g")
-_BLOCK, _FEWEST_TASKS, _SHORTEST_PART = 64, 8, 256
+_BLOCK, _FEWEST_TASKS, _SHORTEST_PART = 64, 16, 256
 # From this input length, computing z again in the backward pass costs more than storing it.
 _LONG_INPUT, _MOST_KEPT = 128, 2**24
 

@@ -5,14 +5,16 @@
 // gradient of S in one side's ("own") vectors, or that gradient's derivative along given tangents.
 // The features are the gradient in g.
 //
-// A block of the own side is transposed into SIMD lanes, and the other side streams past it, a chunk
-// at a time. Each lane is summed in index order, so the result does not depend on threads.
+// A block of the own side is transposed into SIMD lanes, and the other side streams past it, a
+// chunk at a time. Each lane is summed in index order, so threads cannot change the result.
 #pragma once
 #include "activations.h"
 
 #define BLOCK (STRIP * LANES)  // members of the own side that are worked on together
-#define CHUNK 48  // members of the other side in a tile; the tiles stay in the L1 cache
+#define CHUNK 96  // members of the other side in a tile
+#define TILE ((CHUNK + 4) * STRIP)  // the spare rows keep the tiles out of each other's cache sets
 #define MAX_ROWS 6
+#define MAX_DEPTH 512  // of one product, so that the transposed block stays in the L2 cache
 
 // Row-major arrays, a row for each member. All but `inner` may be NULL, which stands for zero.
 typedef struct {
@@ -57,6 +59,10 @@ INLINE void multiply_rows(int rows, Scalars a, const vec *b, int64_t depth, vec 
 // c (rows x BLOCK) = a (rows x depth) b (depth x BLOCK), plus the old c if `add`.
 static __attribute__((noinline)) void multiply(int64_t rows, Scalars a, const vec *b,
                                                int64_t depth, vec *c, int add) {
+  for (; depth > MAX_DEPTH; depth -= MAX_DEPTH, add = 1) {
+    multiply(rows, a, b, MAX_DEPTH, c, add);
+    a.data += MAX_DEPTH * a.depth_stride, b += MAX_DEPTH * STRIP;
+  }
   while (rows > 0) {
     // Two middling groups at the end run faster than a full one and a thin one.
     int group = rows >= 2 * MAX_ROWS ? MAX_ROWS : rows > MAX_ROWS ? (rows + 1) / 2 : rows;
@@ -74,31 +80,34 @@ static __attribute__((noinline)) void multiply(int64_t rows, Scalars a, const ve
 
 // One number for each pair of a chunk's member and a block's. `activate` works in place.
 typedef struct {
-  vec z[CHUNK * STRIP];          // u . v, then activation(z)
-  vec gain[CHUNK * STRIP];       // p . q, then activation'(z) p . q
-  vec z_tangent[CHUNK * STRIP];  // the tangents of those two, before and after
-  vec gain_tangent[CHUNK * STRIP];
+  vec z[TILE];          // u . v, then activation(z)
+  vec gain[TILE];       // p . q, then activation'(z) p . q
+  vec z_tangent[TILE];  // the tangents of those two, before and after
+  vec gain_tangent[TILE];
 } Tiles;
 
-enum order { VALUES, SLOPES, TANGENTS };
+// The flags say what is wanted besides the values.
+enum order { VALUES = 0, GAINS = 1, TANGENTS = 2, GAINS_AND_TANGENTS = 3 };
+
+INLINE void activate_as(Jet jet(vec), enum order order, Tiles *tiles, int64_t count) {
+  for (int64_t row = 0; row < count; row += STRIP)
+    UNROLLED for (int s = 0; s < STRIP; s++) {
+      vec *z = tiles->z + row + s, *dz = tiles->z_tangent + row + s;
+      vec *gain = tiles->gain + row + s, *dgain = tiles->gain_tangent + row + s;
+      const Jet at = jet(*z);
+      *z = at.value;
+      if (order == GAINS_AND_TANGENTS) *dgain = at.slope * *dgain + at.curvature * *dz * *gain;
+      if (order & GAINS) *gain *= at.slope;
+      if (order & TANGENTS) *dz *= at.slope;
+    }
+}
 
 INLINE void activate_with(Jet jet(vec), enum order order, Tiles *tiles, int64_t count) {
-  vec *z = tiles->z, *gain = tiles->gain, *dz = tiles->z_tangent, *dgain = tiles->gain_tangent;
-  if (order == VALUES) {
-    for (int64_t row = 0; row < count; row += STRIP)
-      UNROLLED for (int s = 0; s < STRIP; s++) z[row + s] = jet(z[row + s]).value;
-  } else if (order == SLOPES) {
-    for (int64_t row = 0; row < count; row += STRIP)
-      UNROLLED for (int s = 0; s < STRIP; s++) {
-        Jet at = jet(z[row + s]);
-        z[row + s] = at.value, gain[row + s] *= at.slope;
-      }
-  } else {
-    for (int64_t i = 0; i < count; i++) {
-      Jet at = jet(z[i]);
-      dgain[i] = at.slope * dgain[i] + at.curvature * dz[i] * gain[i];
-      z[i] = at.value, gain[i] *= at.slope, dz[i] *= at.slope;
-    }
+  switch (order) {
+    case VALUES: activate_as(jet, VALUES, tiles, count); break;
+    case GAINS: activate_as(jet, GAINS, tiles, count); break;
+    case TANGENTS: activate_as(jet, TANGENTS, tiles, count); break;
+    default: activate_as(jet, GAINS_AND_TANGENTS, tiles, count);
   }
 }
 
@@ -168,7 +177,7 @@ static int64_t layer_tasks(const Layer *layer) {
 }
 
 static int64_t layer_scratch_bytes(const Layer *layer) {
-  return sizeof(Tiles) + 3 * (layer->inner_size + layer->outer_size) * STRIP * sizeof(vec);
+  return 3 * (layer->inner_size + layer->outer_size) * STRIP * sizeof(vec);
 }
 
 // One block against one part of the other side. `scratch` is aligned for vectors.
@@ -179,10 +188,10 @@ static void layer_task(const Layer *layer, int64_t task, void *scratch) {
   const int64_t first = task % blocks * BLOCK, count = smaller(BLOCK, own.count - first);
   const int tangents =
       own.inner_tangent || own.outer_tangent || other.inner_tangent || other.outer_tangent;
-  const enum order order = tangents ? TANGENTS : layer->inner_result ? SLOPES : VALUES;
+  const enum order order = (tangents ? TANGENTS : VALUES) | (layer->inner_result ? GAINS : VALUES);
 
-  Tiles *tiles = scratch;
-  vec *sums = (vec *)(tiles + 1), *lanes = sums + (d + k) * STRIP, *moves = lanes + (d + k) * STRIP;
+  Tiles on_stack, *tiles = &on_stack;
+  vec *sums = scratch, *lanes = sums + (d + k) * STRIP, *moves = lanes + (d + k) * STRIP;
   const real *own_inner = layer->kept && !other.inner_tangent ? NULL : own.inner;
   const Vectors inner = {d, to_lanes(own_inner, first, count, d, lanes),
                          to_lanes(own.inner_tangent, first, count, d, moves),
@@ -192,7 +201,6 @@ static void layer_task(const Layer *layer, int64_t task, void *scratch) {
                          other.outer, other.outer_tangent, sums + d * STRIP};
   if (layer->inner_result) memset(inner.sums, 0, d * STRIP * sizeof(vec));
   memset(outer.sums, 0, k * STRIP * sizeof(vec));
-  if (tangents) memset(tiles, 0, sizeof *tiles);
   vec *z_tangent = tangents ? tiles->z_tangent : NULL;
   vec *gain_tangent = tangents ? tiles->gain_tangent : NULL;
 
@@ -200,7 +208,8 @@ static void layer_task(const Layer *layer, int64_t task, void *scratch) {
   for (int64_t start = other.count * part / layer->parts; start < end; start += CHUNK) {
     const int64_t rows = smaller(CHUNK, end - start);
     pair_up(&inner, start, rows, layer->kept ? NULL : tiles->z, z_tangent);
-    if (layer->kept) recall(layer->kept + start * own.count + first, own.count, rows, count, tiles->z);
+    if (layer->kept)
+      recall(layer->kept + start * own.count + first, own.count, rows, count, tiles->z);
     if (layer->keep)
       transpose((real *)tiles->z, BLOCK, layer->keep + first * other.count + start, other.count,
                 rows, count);

@@ -69,14 +69,21 @@ static void normal_draws(const uint32_t key[2], uint64_t first, int64_t count, r
   vec u[STRETCH / LANES], t[STRETCH / LANES];
   for (int64_t done = 0; done < count; done += STRETCH) {
     const int64_t size = smaller(STRETCH, count - done), vectors = ceil_div(size, LANES);
-    for (int64_t i = 0; i < size; i += ROUND_SIZE) threefry(key, first + done + i, (word *)random + i);
+    for (int64_t i = 0; i < size; i += ROUND_SIZE)
+      threefry(key, first + done + i, (word *)random + i);
     // Two short loops overlap their iterations better than one long one.
     for (int64_t i = 0; i < vectors; i++) {
       u[i] = signed_uniform(random[i]);
       vec w = -logarithm((1 - u[i]) * (1 + u[i]));
       t[i] = (w - 10) / (w + 10);
     }
-    for (int64_t i = 0; i < vectors; i++) u[i] *= POLYNOMIAL(QUANTILE, t[i]);
-    memcpy(draws + done, u, size * sizeof(real));
+    for (int64_t i = 0; i < size / LANES; i++) {
+      vec normal = u[i] * POLYNOMIAL(QUANTILE, t[i]);
+      memcpy(draws + done + i * LANES, &normal, sizeof normal);
+    }
+    if (size % LANES) {
+      vec normal = u[vectors - 1] * POLYNOMIAL(QUANTILE, t[vectors - 1]);
+      memcpy(draws + done + size / LANES * LANES, &normal, size % LANES * sizeof(real));
+    }
   }
 }
