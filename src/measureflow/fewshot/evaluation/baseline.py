@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from measureflow.fewshot.evaluation.design import (
     Matrix,
@@ -19,6 +20,11 @@ from measureflow.fewshot.evaluation.design import (
 )
 
 _NO_ROWS = np.zeros(0, int)
+
+
+def _threads_for(rows: int) -> threadpool_limits:
+    """Small jobs gain nothing from threads, which spin for minutes when the machine is busy."""
+    return threadpool_limits(1 if rows < 100_000 else None)
 
 
 class Baseline(abc.ABC):
@@ -37,7 +43,9 @@ class Baseline(abc.ABC):
         random = np.random.default_rng(self.random_state)
         # Shuffled, so that any leading slice of the tasks, or of a task's rows, is a fair sample.
         tasks = [random.permutation(tasks[index]) for index in random.permutation(len(tasks))]
-        self._fit(self._design.fit_transform(frame), (target - self._centre) / self._scale, tasks)
+        x = self._design.fit_transform(frame)
+        with _threads_for(len(x)):
+            self._fit(x, (target - self._centre) / self._scale, tasks)
         return self
 
     def predict_tasks(
@@ -58,7 +66,8 @@ class Baseline(abc.ABC):
         return pd.DataFrame({"prediction": prediction, "std": self._scale * np.sqrt(variance)})
 
     def _prepare(self, X: Any) -> tuple[Vector, Matrix]:
-        return self._shared(self._design.transform(pd.DataFrame(X).rename(columns=str)))
+        with _threads_for(len(X)):
+            return self._shared(self._design.transform(pd.DataFrame(X).rename(columns=str)))
 
     @abc.abstractmethod
     def _fit(self, x: Matrix, y: Vector, tasks: list[Rows]) -> None:

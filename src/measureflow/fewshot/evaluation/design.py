@@ -53,5 +53,5 @@ def _calendar(frame: pd.DataFrame) -> Matrix:
         moment = pd.to_datetime(frame[name], utc=True)
         days = (moment - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)
         season = 2 * np.pi * days / 365.2425
-        columns += [days, days % 1, moment.dt.dayofweek, np.sin(season), np.cos(season)]
+        columns += [days, days % 1, moment.dt.day_of_week, np.sin(season), np.cos(season)]
     return np.column_stack(columns)

@@ -55,7 +55,7 @@ def leading_inputs(model: FewShotRegressor, examples: list[Example]) -> list[str
         before, order = adapted.predict(X), np.random.default_rng(0).permutation(len(X))
         for name in X.columns[X.nunique() > 1]:
             shuffled = X.assign(**{name: X[name].array[order]})
-            moved[name] += np.sum((adapted.predict(shuffled) - before) ** 2)
+            moved[name] += np.sum(np.subtract(adapted.predict(shuffled), before) ** 2)
     return sorted(moved, key=lambda name: -moved[name])
 
 

@@ -69,10 +69,10 @@ class Evaluation:
     def to_html(self) -> str:
         """One self-contained page: the verdicts, the errors, example fits and the features."""
         from measureflow.fewshot.evaluation import plots
-        from measureflow.report.page import Heading, Paragraph, Table, render_page
+        from measureflow.report.page import Block, Heading, Paragraph, Table, render_page
 
         inputs = plots.leading_inputs(self.model, self.examples)
-        blocks = [
+        blocks: list[Block] = [
             Paragraph(self._design()),
             *map(Paragraph, self._findings()),
             *(Paragraph(text, warning=True) for text in self._cautions()),

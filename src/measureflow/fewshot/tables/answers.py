@@ -3,7 +3,7 @@
 import csv
 import io
 import warnings
-from typing import IO
+from typing import IO, Any
 
 import pandas as pd
 
@@ -47,6 +47,6 @@ def _cells(values: pd.Series) -> list[str]:
 def _write(rows: list[list[str]], file: IO[bytes]) -> None:
     text = io.StringIO()
     # Before Python 3.13, csv leaves a lone carriage return unquoted unless it ends lines.
-    quoting = csv.QUOTE_ALL if any("\r" in "".join(row) for row in rows) else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_ALL if any("\r" in "".join(row) for row in rows) else csv.QUOTE_MINIMAL
     csv.writer(text, lineterminator="\n", quoting=quoting).writerows(rows)
     file.write(text.getvalue().encode())

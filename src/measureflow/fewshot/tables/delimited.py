@@ -88,8 +88,9 @@ def load(
     try:
         database.execute(
             "CREATE TABLE cells AS FROM read_csv($1, delim = $2, columns = $3, quote = '\"', "
-            "escape = '\"', header = false, auto_detect = false, hive_partitioning = false) "
-            f"WHERE coalesce({', '.join(columns)}) IS NOT NULL",
+            "escape = '\"', header = false, auto_detect = false, hive_partitioning = false, "
+            # Were '' the null, DuckDB would pass a row with an extra cell if its last is empty.
+            f"nullstr = chr(1)) WHERE concat({', '.join(columns)}) <> ''",
             [glob.escape(str(body)), table.separator, columns],
         )
     except duckdb.Error as error:

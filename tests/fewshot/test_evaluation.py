@@ -1,0 +1,191 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import optimize, stats
+from sklearn.linear_model import Ridge
+
+from measureflow.fewshot import FewShotRegressor
+from measureflow.fewshot.evaluation import BASELINES, baseline, boosting, evaluate, mixed, splits
+from measureflow.fewshot.evaluation.scores import MODEL, coverage_warning, score, verdict
+
+
+def sloped_tasks(tasks, rows, seed):
+    """Each task has its own intercept and slope. The noise has standard deviation 0.3."""
+    random = np.random.default_rng(seed)
+    group = np.repeat(np.arange(tasks), rows)
+    x = random.uniform(-2, 2, len(group))
+    intercept, slope = random.normal(size=(2, tasks))
+    y = 2 * intercept[group] + (1 + slope[group]) * x + 0.3 * random.normal(size=len(x))
+    return pd.DataFrame({"x": x}), y, group
+
+
+def test_ridge_is_scikit_learns():
+    random = np.random.default_rng(0)
+    x, y, query = random.normal(size=(4, 6)), random.normal(size=4), random.normal(size=(3, 6))
+    expected = Ridge(0.7).fit(x, y).predict(query)
+    np.testing.assert_allclose(baseline._ridge(x, y, query, np.array([0.7]))[:, 0], expected)
+
+
+def test_em_finds_the_maximum_of_the_dense_likelihood():
+    X, y, group = sloped_tasks(12, 6, seed=0)
+    z = np.column_stack([np.ones(len(y)), X["x"]])
+    tasks = np.split(np.arange(len(y)), 12)
+    effects = mixed.fit_effects(mixed.Sums.of(z, z, y, tasks), correlated=True, steps=500)
+
+    def cost(p):
+        root = np.array([[p[2], 0], [p[3], p[4]]])
+        shared = (z @ root @ root.T @ z.T) * (group[:, None] == group)
+        density = stats.multivariate_normal(z @ p[:2], shared + p[5] ** 2 * np.eye(len(y)))
+        return p[:2] @ p[:2] / 2 - density.logpdf(y)
+
+    p = optimize.minimize(cost, [0, 1, 2, 0, 1, 0.3]).x
+    root = np.array([[p[2], 0], [p[3], p[4]]])
+    np.testing.assert_allclose(effects.beta, p[:2], atol=1e-3)
+    np.testing.assert_allclose(effects.covariance, root @ root.T, atol=1e-3)
+    assert effects.noise == pytest.approx(p[5] ** 2, rel=1e-3)
+
+
+def test_the_residual_kernel_has_the_right_gradient_and_ignores_padding():
+    random = np.random.default_rng(0)
+    x, y, at = random.normal(size=(3, 5, 2)), random.normal(size=(3, 5)), random.normal(size=7)
+    real = np.arange(5) < np.array([[4], [1], [3]])
+    value, gradient = boosting.kernel_deviance(at, x, y, real)
+    numeric = optimize.approx_fprime(at, lambda p: boosting.kernel_deviance(p, x, y, real)[0])
+    np.testing.assert_allclose(gradient, numeric, atol=1e-5)
+    assert value == pytest.approx(boosting.kernel_deviance(at, x[:, :4], y[:, :4], real[:, :4])[0])
+
+
+@pytest.mark.parametrize("name", BASELINES)
+def test_every_baseline_uses_the_context(name):
+    method = BASELINES[name]().fit(*sloped_tasks(40, 20, seed=0))
+    X, y, group = sloped_tasks(60, 20, seed=1)
+    known = np.arange(len(y)) % 20 < 8
+    context = {"context_X": X[known], "context_y": y[known], "context_groups": group[known]}
+    answers = method.predict_tasks(X[~known], group[~known], **context)
+    error = answers["prediction"] - y[~known]
+    # Without the context, the error is over 2.3.
+    assert np.sqrt(np.mean(error**2)) < (2.0 if name == "context mean" else 0.45)
+    if name not in ("context mean", "per-task ridge"):
+        assert 0.85 < np.mean(abs(error) < 1.645 * answers["std"]) < 0.96
+
+
+def test_contexts_are_the_earliest_rows_and_never_queries():
+    random = np.random.default_rng(0)
+    tasks, time = np.split(np.arange(30), [3, 12]), -np.arange(30.0)
+    first = splits.draw_episodes(tasks, 3, time, random)
+    assert list(first.context) == [11, 10, 9, 29, 28, 27]
+    assert sorted(first.query) == [*range(3, 9), *range(12, 27)]
+    drawn = splits.draw_episodes(tasks, 3, None, random)
+    context = set(zip(drawn.context, drawn.context_episode, strict=True))
+    assert len(context) == 30
+    assert not context & set(zip(drawn.query, drawn.query_episode, strict=True))
+
+
+def scored(tasks=200, std=1.0, **scales):
+    """Errors that are the same within a task, so that only tasks count as evidence."""
+    random = np.random.default_rng(0)
+    parts = [
+        pd.DataFrame({"method": name, "task": range(tasks), "error": s * random.normal(size=tasks)})
+        for name, s in scales.items()
+    ]
+    return score(pd.concat(parts * 10).assign(context_rows=5, std=std), seed=0, floor=1e-12)
+
+
+def test_intervals_are_over_tasks_and_match_the_normal_formula():
+    row = scored(measureflow=1).iloc[0]
+    assert row.rmse_high - row.rmse_low == pytest.approx(2 * 1.96 / np.sqrt(2 * 200), rel=0.2)
+    assert row.coverage_low < 0.9 < row.coverage_high
+    assert coverage_warning(scored(measureflow=1)) is None
+    assert "too narrow" in coverage_warning(scored(measureflow=2))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "start"),
+    [
+        ({"measureflow": 1, "a": 3, "b": 2}, "measureflow is best"),
+        ({"measureflow": 1, "a": 3, "b": 1.1}, "b is as good"),
+        ({"measureflow": 1, "a": 0.5, "b": 2}, "a is better"),
+        ({"measureflow": 0, "a": 0}, "a is as good"),
+        ({"measureflow": 1, "a": 9, "tasks": 3}, "too few"),
+    ],
+)
+def test_the_verdict_says_when_a_baseline_is_as_good(arguments, start):
+    assert verdict(scored(**arguments)).startswith(start)
+
+
+def test_no_held_out_task_is_trained_on_and_folds_score_every_task():
+    X, y, group = sloped_tasks(12, 8, seed=0)
+    scored_tasks = []
+
+    class Spy(FewShotRegressor):
+        def fit(self, X, y, groups, progress):
+            self.seen = set(X["id"])
+            return self
+
+        def predict_tasks(self, X, groups, **context):
+            assert not self.seen & set(X["id"])
+            assert set(context["context_X"]["id"]) == set(X["id"])
+            scored_tasks.extend(X["id"])
+            return pd.DataFrame({"prediction": np.zeros(len(X)), "std": 1.0})
+
+    X["id"] = group
+    options = {"model": Spy(), "sizes": [2], "folds": 2}
+    result = evaluate(X, y, group, **options)
+    assert set(scored_tasks) == set(group) and set(result.scores["tasks"]) == {12}
+    assert "is better" in result.verdicts[2]
+    backwards = evaluate(X.iloc[::-1], y[::-1], group[::-1], **options)
+    pd.testing.assert_frame_equal(backwards.scores, result.scores)
+
+
+@pytest.fixture
+def table(tmp_path):
+    X, y, group = sloped_tasks(30, 12, seed=0)
+    random = np.random.default_rng(0)
+    X = X.assign(
+        task=[f"<b>$\\x{task}$</b>" for task in group],
+        day=pd.Timestamp("2024-01-01") + pd.to_timedelta(random.integers(0, 99, len(y)), "D"),
+        soil=random.choice(["clay", "sand", ""], len(y)),
+        mass=np.where(random.random(len(y)) < 0.2, np.nan, random.random(len(y))),
+        **{"<i>y": np.where(np.arange(len(y)) < 11, np.nan, y)},
+    )
+    X.to_csv(tmp_path / "table.csv", index=False)
+    return ["evaluate", tmp_path / "table.csv", "--task", "task", "--target", "<i>y"]
+
+
+def test_the_command_prints_a_table_and_writes_a_page(cli, table, tmp_path):
+    outcome = cli(*table, "--max-steps", 50, "--out", tmp_path / "page.html")
+    assert outcome.status == 0, outcome.err
+    assert "9 of 30 tasks were held out" in outcome.out
+    assert all(outcome.out.count(f"  {name}  ") == 5 for name in (MODEL, *BASELINES))
+    # These tasks are exactly a mixed model, so no method can clearly beat it.
+    assert f"With 10 context rows, {MODEL} is best" not in outcome.out
+    page = (tmp_path / "page.html").read_text()
+    assert page.count("<img") == 3 and "&lt;i&gt;y" in page and "<i>" not in page
+
+
+def test_the_command_takes_contexts_in_time_order_and_prints_json(cli, table):
+    options = ["--time", "DAY", "--ignore", "day", "--sizes", "6", "--max-steps", 50, "--json"]
+    outcome = cli(*table, *options)
+    result = json.loads(outcome.out)
+    assert result["context_order"] == "first" and list(result["verdicts"]) == ["6"]
+    rmse = {row["method"]: row["rmse"] for row in result["scores"]}
+    assert rmse["mixed model"] < 0.5 < rmse["context mean"]
+    assert "Dates" not in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--sizes", "five"], "whole numbers"),
+        (["--sizes", "50"], "from 0 to 11"),
+        (["--folds", "31"], "number of tasks, 30"),
+        (["--time", "soil"], "a number or a date"),
+        (["--time", "mass"], "a number or a date"),
+        (["--time", "day", "--context-order", "random"], "first rows"),
+    ],
+)
+def test_bad_options_are_refused_before_any_fit(cli, table, options, message):
+    outcome = cli(*table, *options)
+    assert outcome.status == 2 and message in outcome.err and "Training" not in outcome.err
