@@ -75,7 +75,7 @@ def test_a_config_saved_on_windows_reads_the_same(small, tmp_path):
 def test_help_and_config_errors_never_load_jax(tmp_path):
     program = (
         "import sys, contextlib; from measureflow.cli.main import main\n"
-        "for words in (['--help'], ['init', 'icfl'], ['run', 'icfl', '--set', 'x=1', '--out', 'o']):\n"
+        "for words in (['--help'], ['init', 'icfl'], ['run', 'icfl', '--set=x=1', '--out=o']):\n"
         "    with contextlib.suppress(SystemExit): main(words)\n"
         "sys.exit('jax' in sys.modules)"
     )

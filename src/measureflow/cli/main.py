@@ -8,10 +8,10 @@ import sys
 import warnings
 from typing import Annotated, Any
 
-import platformdirs
 import typer
 
 from measureflow import __version__
+from measureflow.cache import cache_folder
 from measureflow.errors import InputError, MeasureflowError, MeasureflowWarning
 
 # Each module has a function `command`, and imports heavy libraries only inside it.
@@ -52,7 +52,7 @@ def _options(
 
 def _keep_compiled_code() -> None:
     """Turn on JAX's persistent cache, unless the user has set it up. JAX reads these on import."""
-    folder = platformdirs.user_cache_path("measureflow") / "xla"
+    folder = cache_folder() / "xla"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if os.access(folder, os.W_OK) and "JAX_COMPILATION_CACHE_DIR" not in os.environ:

@@ -1,7 +1,7 @@
 """A probability measure held as a weighted cloud of particles."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from measureflow.errors import InputError
 
-Particles = PyTree[Float[Array, "particles ..."]]
+Particles: TypeAlias = PyTree[Float[Array, "particles ..."]]
 
 Prior = Callable[[PRNGKeyArray, int], Particles]
 """A law to draw particles from: ``prior(key, count)``."""

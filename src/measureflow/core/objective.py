@@ -7,7 +7,7 @@ accept any number of particles.
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import equinox as eqx
 import jax
@@ -17,8 +17,8 @@ from measureflow.core.measure import Measure
 
 Scalar = Float[Array, ""]
 
-Head = PyTree[Array] | None
-"""Trained parameters that are not particles, such as the attention matrix."""
+Head: TypeAlias = PyTree[Array]
+"""Trained parameters that are not particles, such as the attention matrix; or None."""
 
 Batch = Any
 """One step's random data, or None for a deterministic objective."""

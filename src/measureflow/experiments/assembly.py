@@ -41,7 +41,7 @@ class Experiment:
         problem: Problem = builder.build(config)
         flow = Flow(
             problem.objective,
-            problem.stepper or _stepper(config.optimizer),
+            problem.stepper or stepper_of(config.optimizer),
             events=[*problem.events, *_events(config, problem)],
             constraint=problem.constraint,
             mesh=particle_mesh(config),
@@ -69,7 +69,7 @@ def run_config(config: Config, callback: Callback | None = None) -> Result:
         return drive([experiment.runner(experiment.start, callback)])[0]
 
 
-def _stepper(table: OptimizerTable) -> Stepper:
+def stepper_of(table: OptimizerTable) -> Stepper:
     if table.kind == "lbfgs":
         return LBFGS(weight_decay=table.weight_decay)
     assert table.step_size is not None

@@ -60,7 +60,7 @@ class Recording:
         self._checkpoint(result.state)
         best = result.best
         write_arrays(self.folder / "best.npz", _measure_arrays(best.measure))
-        facts = {"best": {"step": int(best.step), "loss": float(best.loss)}}
+        facts = {"best": {"step": int(best.step), "loss": np.asarray(best.loss).item()}}
         facts |= self.experiment.problem.facts()
         return self._publish(result.state, result.metrics, result.status, result.message, facts)
 

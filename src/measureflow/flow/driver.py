@@ -80,6 +80,7 @@ def initial_state(flow: Flow, start: Prior | Measure, particles: int | None, see
     if isinstance(start, Measure):
         if particles not in (None, start.size):
             raise InputError(f"particles={particles}, but the starting measure has {start.size}.")
+        particles = start.size
     elif callable(start):
         particles = whole_number("particles (how many to draw from the prior)", particles)
         one = eqx.filter_eval_shape(start, jax.eval_shape(jax.random.key, 0), 1)
@@ -167,8 +168,8 @@ class Runner:
         if not at_end and self.step % self.record_every:
             self._notify(None)
             return
-        if row["loss"] < float(state.best.loss):
-            loss = np.asarray(row["loss"], state.best.loss.dtype)
+        if row["loss"] < np.asarray(state.best.loss):
+            loss = np.asarray(row["loss"], state.clock.dtype)
             best = Snapshot(state.step, loss, state.measure, state.head)
             self.state = dataclasses.replace(state, best=best)
             self._sound = self.state, row
@@ -189,7 +190,7 @@ class Runner:
         with jax.enable_x64(True) if objective.evaluates_in_float64 else contextlib.nullcontext():
             evaluated = _evaluate(objective, state.measure, state.head)
         metrics, finite, clock, counts = jax.device_get(
-            (*evaluated, state.clock, state.events.count)
+            (*evaluated, state.clock, state.events.jumps)
         )
         row: Row = {"step": self.step, "time": float(clock[0]), "loss": float(metrics["loss"])}
         row |= {name: float(value) for name, value in metrics.items()}
@@ -245,11 +246,11 @@ def _advance_batch(flows: Flow, states: State, count: Int[ArrayLike, ""]) -> Sta
 
 @eqx.filter_jit
 def _init(
-    flow: Flow, start: Prior | Measure, particles: int, root_key: UInt32[ArrayLike, "2"]
+    flow: Flow, start: Prior | Measure, particles: int, root_key: UInt32[np.ndarray, "2"]
 ) -> State:
     if not isinstance(start, Measure):
         start = Measure.of(start(stream_key(root_key, Stream.START), particles))
-    return flow.init(start, jax.random.wrap_key_data(root_key, impl="threefry2x32"))
+    return flow.init(start, jax.random.wrap_key_data(jnp.asarray(root_key), impl="threefry2x32"))
 
 
 @eqx.filter_jit

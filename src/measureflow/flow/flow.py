@@ -38,7 +38,7 @@ class Snapshot(NamedTuple):
     """A point that a run has visited."""
 
     step: Int[Array, ""]
-    loss: Scalar
+    loss: Float[ArrayLike, ""]
     measure: Measure
     head: Head
 
@@ -48,7 +48,7 @@ class EventLog(NamedTuple):
 
     previous_loss: Float[ArrayLike, " events"]
     last_fired: Int[ArrayLike, " events"]
-    count: Int[ArrayLike, " events"]
+    jumps: Int[ArrayLike, " events"]
 
 
 class State(eqx.Module):

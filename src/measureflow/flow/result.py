@@ -55,7 +55,7 @@ class Result:
         return f"Result(status={self.status!r}, steps={self.steps}, loss={self.loss:.4g}{note})"
 
     def _repr_html_(self) -> str:
-        rows = {"status": self.status, "particles": self.measure.size}
+        rows: dict[str, object] = {"status": self.status, "particles": self.measure.size}
         rows |= {name: f"{value:.6g}" for name, value in self.metrics.items()}
         rows |= {"message": self.message} if self.message else {}
         cells = "".join(

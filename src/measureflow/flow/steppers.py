@@ -6,7 +6,7 @@ the autodiff gradient divided by the particle's weight. So one step size serves 
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
@@ -21,7 +21,7 @@ from measureflow.errors import InputError
 from measureflow.flow.schedules import Schedule, Step, as_schedule
 
 HEAD = "head"
-Memory = PyTree[Array]
+Memory: TypeAlias = PyTree[Array]
 """What a stepper carries from one step to the next."""
 
 
@@ -147,6 +147,9 @@ class Adam(GradientDescent):
 
     Weight decay is decoupled from the moments, as in AdamW.
     """
+
+    if TYPE_CHECKING:  # which would otherwise assume a dataclass's constructor
+        __init__ = GradientDescent.__init__
 
     def init(self, position: Position) -> Memory:
         super().init(position)

@@ -4,6 +4,8 @@ A fresh network's features are of order ``1 / sqrt(width)``, so the last layer m
 held as ``scale * matrix``, with ``scale`` fixed at the start: then one step size suits every width.
 """
 
+from typing import TYPE_CHECKING
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -20,6 +22,9 @@ _PROMPT_QUERIES = 256
 
 class AttentionRisk(FeatureRisk):
     """Equation 1: the attention matrix W is trained with the neurons, in the long-prompt limit."""
+
+    if TYPE_CHECKING:
+        __init__ = FeatureRisk.__init__
 
     def init_head(self, measure: Measure, key: PRNGKeyArray) -> Head:
         covariance = self._initial_covariance(measure)
@@ -38,6 +43,9 @@ class PromptRisk(AttentionRisk):
 
     A prompt has ``prompt_length`` labelled inputs and 256 queries. The reported loss is equation 1.
     """
+
+    if TYPE_CHECKING:
+        __init__ = FeatureRisk.__init__
 
     def __check_init__(self) -> None:
         if self.expectation == "exact":
@@ -62,6 +70,9 @@ class PromptRisk(AttentionRisk):
 
 class ThreeLayerRisk(FeatureRisk):
     """Appendix D.4: ``E|g - T h|^2 / 2``, with the third layer T trained with the neurons."""
+
+    if TYPE_CHECKING:
+        __init__ = FeatureRisk.__init__
 
     def init_head(self, measure: Measure, key: PRNGKeyArray) -> Head:
         covariance = self._initial_covariance(measure)

@@ -167,10 +167,10 @@ class Teacher(eqx.Module):
 
     def affine_loss(self, num_features: int) -> float:
         """The least loss of ``num_features`` affine features, estimated on 65,536 samples."""
-        moments = Moments(*(np.asarray(moment, float) for moment in _affine_moments(self)))
-        explained = moments.cross @ np.linalg.pinv(moments.student, 1e-6) @ moments.cross.T
+        affine, cross, total = (np.asarray(moment, float) for moment in _affine_moments(self))
+        explained = cross @ np.linalg.pinv(affine, 1e-6) @ cross.T
         captured = np.linalg.eigvalsh(explained)[::-1][:num_features].sum()
-        return float(np.trace(moments.teacher) - captured) / 2
+        return float(np.trace(total) - captured) / 2
 
     def _measured(self) -> "Teacher":
         require_memory(

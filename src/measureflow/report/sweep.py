@@ -47,7 +47,8 @@ def log_log_slope(rows: Sequence[Row], key: str) -> float | None:
     points = [(g[0][key], _quartiles(g)[1]) for g in _grouped(rows, [key]).values()]
     if len(points) < 2 or np.min(points) <= 0:
         return None
-    return float(np.polyfit(*np.log(points).T, deg=1)[0])
+    x, y = np.log(points).T
+    return float(np.polyfit(x, y, deg=1)[0])
 
 
 def _is_sound(row: Row) -> bool:

@@ -22,7 +22,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     ALWAYS: ("icfl-modified", {"birth_death.rest": False, "perturbation.rest": False}),
 }
 MISSPECIFIED = {"problem.teacher.num_features": 7}
-_STYLES = {
+_STYLES: dict[str, dict[str, Any]] = {
     "attention": {"color": COLOURS[1]},
     "static": {"color": COLOURS[0], "linewidth": 2.6},
     "modified": {"color": COLOURS[4], "linestyle": (0, (3, 3)), "linewidth": 1.4},

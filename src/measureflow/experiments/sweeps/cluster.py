@@ -1,6 +1,7 @@
 """Run a sweep's tasks on a Dask cluster. Files go out with each task, and come back with it."""
 
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,8 +37,6 @@ def run_on_cluster(
     client: Any, tasks: Sequence[Task], folder_of: Callable[[Task], Path], stop: Callable[[], bool]
 ) -> Finished:
     """Dask gives the task of a worker that dies to another, which starts it afresh."""
-    import distributed
-
     waiting = {client.submit(_run_remotely, task, __version__, pure=False): task for task in tasks}
     while waiting and not stop():
         if client.status != "running":
@@ -45,13 +44,8 @@ def run_on_cluster(
                 "The connection to the scheduler was lost. Finished runs are saved: repeat the "
                 "command to do the rest."
             )
-        try:
-            done = distributed.wait(list(waiting), _POLL_SECONDS, "FIRST_COMPLETED").done
-        except TimeoutError:
-            continue
-        except distributed.CancelledError:
-            done = [future for future in waiting if future.done()]
-        for future in done:
+        time.sleep(_POLL_SECONDS)
+        for future in [future for future in waiting if future.done()]:
             task = waiting.pop(future)
             try:
                 summary, files = future.result()

@@ -61,7 +61,8 @@ class Index:
         names = dict.fromkeys(name for row in rows for name in row)
         columns = sorted(names, key=lambda name: name in ("run", "message"))
         writer = csv.writer(text, lineterminator="\n")
-        for cells in (columns, *([row.get(name) for name in columns] for row in rows)):
+        for row in [{name: name for name in columns}, *rows]:
+            cells = map(row.get, columns)
             writer.writerow(as_text(cell) if isinstance(cell, str) else cell for cell in cells)
         write_bytes(self._folder / saved.RESULTS, text.getvalue().encode())
         self._write_after = time.monotonic() + _WRITE_SECONDS

@@ -1,0 +1,118 @@
+"""What sweeps save, what checkpoints cost, and whether killed runs come back the same.
+
+python benchmarks/studies.py [sweep] [checkpoints] [memory] [kills]
+"""
+
+import argparse
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+SMALL = {"problem.width": 64, "problem.prompt_length": 200, "steps": 2000}
+
+
+def command(*words, settings=None):
+    flags = [f"--set={key}={value}" for key, value in (settings or {}).items()]
+    return [sys.executable, "-m", "measureflow", *map(str, words), *flags]
+
+
+def seconds_of(*words, settings=None):
+    began = time.perf_counter()
+    subprocess.run(command(*words, settings=settings), check=True, capture_output=True)
+    return time.perf_counter() - began
+
+
+def recorded(folder, settings, watcher=None):
+    """A run in ``folder``, made as `measureflow run` makes it, ready for the driver."""
+    from measureflow.config.loading import Source, detach
+    from measureflow.experiments.folder import lay_out
+    from measureflow.experiments.recording import Recording
+
+    config = Source.read("icfl").overridden(settings).config()
+    lay_out(folder, *detach(config))
+    return Recording(folder, config, watcher)
+
+
+def sweep(folder):
+    seconds_of(
+        "run", "icfl", "--out", folder / "warm", settings=SMALL
+    )  # both sides get warm caches
+    times = {
+        name: seconds_of(
+            "sweep", "icfl", "--seeds=0:64", *flags, "--out", folder / name, settings=SMALL
+        )
+        for name, flags in (("default", []), ("vectorised", ["--batch-size=32"]))
+    }
+    separate = sum(
+        seconds_of("run", "icfl", "--out", folder / str(seed), settings=SMALL | {"seed": seed})
+        for seed in range(64)
+    )
+    print(f"64 separate commands: {separate:.0f} s")
+    for name, seconds in times.items():
+        print(f"one sweep, {name}: {seconds:.1f} s, {separate / seconds:.1f} times as fast")
+
+
+def checkpoints(folder):
+    from measureflow.flow.driver import drive
+
+    recording = recorded(folder, {"steps": 30_000, "optimizer.kind": "adam"})
+    began, before = time.perf_counter(), recording.seconds_saving
+    drive([recording.runner])
+    seconds = time.perf_counter() - began
+    print(
+        f"checkpoints: {(recording.seconds_saving - before) / seconds:.2%} of a {seconds:.0f} s run"
+    )
+
+
+def memory(folder):
+    from measureflow.flow.driver import drive
+
+    def watch(step):
+        if step in (100_000, 500_000, 1_000_000):
+            print(f"memory at step {step:,}: {psutil.Process().memory_info().rss / 1e6:.1f} MB")
+
+    drive([recorded(folder, SMALL | {"steps": 1_000_000}, watch).runner])
+
+
+def kills(folder):
+    eventful = {f"{event}.rest": "false" for event in ("birth_death", "perturbation")}
+    settings = SMALL | eventful | {"steps": 60_000, "optimizer.kind": "adam"}
+    seconds_of("run", "icfl", "--out", folder / "warm", settings=settings)
+    lifetime = seconds_of("run", "icfl", "--out", folder / "whole", settings=settings)
+    moments, same, reached = random.Random(0), 0, []
+    for trial in range(20):
+        broken = folder / str(trial)
+        words = command("run", "icfl", "--out", broken, settings=settings)
+        with subprocess.Popen(
+            words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        ) as process:
+            while process.poll() is None and not (broken / "config.toml").exists():
+                time.sleep(0.01)
+            time.sleep(moments.uniform(0, 0.9 * lifetime))
+            process.kill()
+        saved = broken / "checkpoint.npz"
+        reached.append(int(np.load(saved)["step"]) if saved.exists() else -1)
+        seconds_of("resume", broken)
+        left, right = (np.load(run / "checkpoint.npz") for run in (broken, folder / "whole"))
+        histories = {(run / "history.csv").read_text() for run in (broken, folder / "whole")}
+        same += len(histories) == 1 and all(np.array_equal(left[n], right[n]) for n in right)
+    print(f"killed and resumed: {same} of 20 equal the unbroken run, bit for bit")
+    print(f"  checkpoints when killed (-1: none yet): {sorted(reached)}")
+    print(f"  events in each run: {right['events.jumps'].tolist()}")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (sweep, checkpoints, memory, kills)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", help="by default, all")
+    for name in parser.parse_args().parts or parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[name](Path(scratch))
