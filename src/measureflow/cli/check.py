@@ -1,10 +1,12 @@
 """``measureflow check``: can mean-field SGD learn this polynomial?"""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from measureflow.cli.terminal import progress_bar
 from measureflow.errors import InputError
 
 # A target may begin with a minus sign. With no short options, none of its letters is taken for one.
@@ -12,6 +14,7 @@ SETTINGS = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
 
 
 def command(
+    context: typer.Context,
     polynomial: Annotated[
         list[str], typer.Argument(metavar="POLYNOMIAL", help='In quotes, such as "z1 + z1*z2".')
     ],
@@ -34,15 +37,49 @@ def command(
     max_order: Annotated[
         int | None, typer.Option(metavar="N", help="Search the Taylor flow up to this order.")
     ] = None,
+    simulate: Annotated[
+        bool,
+        typer.Option("--simulate", help="Also train on it, and draw that against the verdict."),
+    ] = False,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Where --simulate draws. [default: simulation.png]"),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Can mean-field SGD learn this polynomial, and if not, what stops it?"""
+    if "-h" in polynomial:
+        print(context.get_help())
+        return
+
     from measureflow.learnability import check
 
     answer = check(
         _one_target(polynomial), activation, subspace=subspace or None, max_order=max_order
     )
-    print(json.dumps(answer.to_dict()) if as_json else answer)
+    if not simulate:
+        if out or overwrite:
+            raise InputError("--out and --overwrite need --simulate.")
+        print(json.dumps(answer.to_dict()) if as_json else answer)
+        return
+
+    out = out or Path("simulation.png")
+    if out.suffix.lower() != ".png" or out.is_dir():
+        raise InputError(f"--out must name a .png file; got {out}.")
+    if out.exists() and not overwrite:
+        raise InputError(f"{out} already exists. Choose another --out, or pass --overwrite.")
+    if not as_json:
+        print(answer, flush=True)
+
+    from measureflow.experiments.reproduce.polynomials_simulation import simulate_to
+
+    with progress_bar() as update:
+        simulation = simulate_to(out, answer, update)
+    if as_json:
+        print(json.dumps(answer.to_dict() | {"simulation": simulation.to_dict()}))
+    else:
+        print(f"\n{simulation}")
 
 
 def _one_target(words: list[str]) -> str:

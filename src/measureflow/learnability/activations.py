@@ -82,7 +82,7 @@ def read_activation(source: Any) -> ExactActivation:
         spelling = re.sub(r"[\s_-]", "", source.lower()).replace("(x)", "")
         if spelling in _SPELLINGS and not source.lstrip().startswith("-"):
             return NAMED[_SPELLINGS[spelling]]
-        if set(re.findall(r"[^\W\d_]", spelling.replace("he", ""))) - {"x", "e", *"²³⁴⁵⁶⁷⁸⁹"}:
+        if set(re.findall(r"[a-z]", spelling.replace("he", ""))) - set("xze"):
             raise InputError(f"Unknown activation {source[:60]!r}. {choices}")
     try:
         polynomial = read_polynomial(source, "activation")

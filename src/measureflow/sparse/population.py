@@ -19,6 +19,7 @@ from measureflow.sparse.neurons import Neuron, Squares, neuron_of
 from measureflow.sparse.target import Target, analysis, matmul, orthonormal
 
 _ROWS_AT_ONCE = 512
+_NEARLY_GAUSSIAN = 30  # degrees of freedom
 _WORST_SERIES_ERROR = 0.05  # of the zero network's loss
 
 
@@ -85,8 +86,8 @@ class PolynomialRisk(Objective):
         bound = metrics.get("loss_error_bound", 0)
         if bound > _WORST_SERIES_ERROR * max(float(self.target.squared_norm) / 2, 1):
             return (
-                f"the weights are too large for the series that gives the loss with {self.activation} "
-                f"(it may be off by {bound:.2g}). Lower the step size, scale the target down, or "
+                "the weights are too large for the series that gives the loss (it may be off by "
+                f"{bound:.2g}). Lower the step size, scale the target down, or "
                 "use sin+cos, erf or relu, which have closed forms."
             )
         return None
@@ -109,10 +110,16 @@ def overlaps(neuron: Neuron, geometry: Geometry, outputs: Float[Array, " neurons
 def draw_neurons(key: PRNGKeyArray, count: int, dim: int, variance: float) -> dict[str, Array]:
     """``a ~ U[-1, 1]`` and ``w ~ N(0, variance I)``, drawn so that averages are near their limits.
 
-    One ``a`` comes from each of ``count`` equal intervals, and neighbours have opposite ``w``.
+    One ``a`` comes from each of ``count`` equal intervals, and neighbours have opposite ``w``, one as
+    much longer than usual as the other is shorter.
     """
     output_key, weight_key = jax.random.split(key)
     strata = jnp.arange(count) + jax.random.uniform(output_key, (count,), float)
-    half = standard_normal(weight_key, (-(-count // 2), dim)) * math.sqrt(variance)
-    w = jnp.stack([half, -half], axis=1).reshape(-1, dim)[:count]
+    half = standard_normal(weight_key, (-(-count // 2), dim))
+    stretch: Array | float = 1.0
+    if dim >= _NEARLY_GAUSSIAN:
+        # The cube root of a chi-squared variable is nearly Gaussian (Wilson & Hilferty, 1931).
+        root = jnp.cbrt(jnp.mean(half**2, axis=1, keepdims=True))
+        stretch = jnp.abs((2 - 4 / (9 * dim)) / root - 1) ** 1.5
+    w = jnp.stack([half, -stretch * half], axis=1).reshape(-1, dim)[:count] * math.sqrt(variance)
     return {"a": (2 * strata / count - 1)[:, None], "w": w}

@@ -45,14 +45,13 @@ class NetworkRisk(PolynomialRisk):
         *,
         batch_size: int | None = None,
         backend: Backend = "auto",
-        mesh: jax.sharding.Mesh | None = None,
     ) -> None:
         if not isinstance(target, Target):
             raise InputError(
-                f'target must be a Target, such as Target("z1 + z1*z2", input_dim=100); got {target!r}.'
+                f'target must be a Target, such as Target("z1*z2", input_dim=100); got {target!r}.'
             )
         super().__init__(target, activation)
-        self.network = Network(self._neuron.activation, backend, mesh)
+        self.network = Network(self._neuron.activation, backend)
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
 
     @property
@@ -76,6 +75,10 @@ class NetworkRisk(PolynomialRisk):
         if batch is None:
             return self.exact_loss(measure)
         return jnp.mean((self.network(measure, batch)[:, 0] - self.target(batch)) ** 2) / 2
+
+    def on_mesh(self, mesh: jax.sharding.Mesh) -> "NetworkRisk":
+        network = dataclasses.replace(self.network, mesh=mesh)
+        return eqx.tree_at(lambda risk: risk.network, self, network)
 
     def population(self) -> "NetworkRisk":
         if self.batch_size is None:

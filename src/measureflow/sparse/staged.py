@@ -35,6 +35,7 @@ Weights = Float[np.ndarray, "neurons inputs"]
 
 _ROUND_OFF = 1e-11  # of the greatest singular value
 _CLEAR_OF_NOISE = 2.0
+_NO_PART = 1e-9  # of the target's greatest component
 
 
 class StagedTraining:
@@ -95,8 +96,13 @@ class StagedTraining:
 
     @property
     def rate(self) -> float:
-        """The loss comes to ``floor`` at least as fast as ``exp(-rate * time)``."""
-        return 2 * float(self.spectrum[-1])
+        """The loss comes to ``floor`` as ``exp(-rate * time)``, or faster at first.
+
+        It is twice the least eigenvalue among the modes that the target has a part in. Symmetry
+        often leaves it none in the slowest.
+        """
+        parts = np.abs(self._modes.components)
+        return 2 * float(self.spectrum[parts >= _NO_PART * parts.max()][-1])
 
     @property
     def floor(self) -> float:

@@ -30,7 +30,7 @@ def analysis(polynomial: Any, activation: str = DEFAULT_ACTIVATION) -> Analysis:
 
 
 class Monomials(eqx.Module):
-    """Products of coordinates. A row lists one's factors, padded with an index that stands for 1."""
+    """Products of coordinates. A row lists one's factors, padded with -1, which stands for 1."""
 
     factors: Int[np.ndarray, "terms slots"]
     degrees: Int[np.ndarray, " terms"]

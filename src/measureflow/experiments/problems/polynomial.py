@@ -5,8 +5,8 @@ from typing import Any
 from measureflow.config.polynomial import PolynomialTable
 from measureflow.config.schema import Config
 from measureflow.errors import InputError
-from measureflow.experiments.assembly import _stepper
-from measureflow.experiments.problem import Problem, particle_mesh
+from measureflow.experiments.assembly import stepper_of
+from measureflow.experiments.problem import Problem
 from measureflow.sparse import MeanFieldRisk, NetworkRisk, StagedTraining, Target
 from measureflow.sparse.target import analysis
 
@@ -14,19 +14,13 @@ from measureflow.sparse.target import analysis
 def build(config: Config) -> Problem:
     table = config.problem
     assert isinstance(table, PolynomialTable) and table.width is not None
-    if config.devices > 1 and (table.method, table.expectation) != ("sgd", "sampled"):
-        raise InputError('Only method = "sgd" with sampled gradients is split. Set devices = 1.')
     if table.method == "flow":
         return _flow(table, table.width)
     target = Target(table.target, table.input_dim, seed=table.subspace_seed)
     if table.method == "staged":
         return _staged(config, table, target, table.width)
     risk = NetworkRisk(
-        target,
-        table.activation,
-        batch_size=table.batch_size,
-        backend=config.backend,
-        mesh=particle_mesh(config),
+        target, table.activation, batch_size=table.batch_size, backend=config.backend
     )
     backend = table.batch_size and risk.network.chosen_backend(
         width=table.width,
@@ -95,7 +89,7 @@ def _staged(config: Config, table: PolynomialTable, target: Target, width: int) 
         staged.objective,
         width,
         start=staged.start,
-        stepper=_stepper(optimizer),
+        stepper=stepper_of(optimizer),
         teacher={"frame": target.frame},
         facts=facts,
     )

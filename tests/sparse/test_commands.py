@@ -1,0 +1,69 @@
+"""Polynomial configs under the commands that every kind of problem shares."""
+
+import json
+
+import numpy as np
+import pytest
+
+from measureflow.config.loading import Source
+
+SMALL = {
+    "polynomial": ["problem.input_dim=10", "problem.width=16"],
+    "polynomial-flow": ["problem.width=8"],
+    "staged": ["problem.input_dim=3", "problem.target=z1 + z1*z2"],
+}
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+@pytest.mark.parametrize("preset", SMALL)
+def test_a_resumed_run_equals_an_unbroken_one_and_can_be_diagnosed(cli, tmp_path, preset):
+    settings = [word for setting in SMALL[preset] for word in ("--set", setting)]
+    whole, cut = tmp_path / "whole", tmp_path / "cut"
+    assert cli("run", preset, *settings, "--set", "steps=60", "--out", whole).status == 0
+    assert cli("run", preset, *settings, "--set", "steps=0", "--out", cut).status == 0
+    first = summary(cut)["loss"]
+    assert cli("resume", cut, "--steps", 60).status == 0
+    assert summary(cut)["loss"] == summary(whole)["loss"] < 0.9 * first
+    for name in "aw":
+        assert np.array_equal(*(np.load(run / "particles.npz")[name] for run in (whole, cut)))
+    diagnosis = json.loads(cli("diagnose", cut, "--json").out)
+    assert diagnosis["loss"] == pytest.approx(summary(cut)["loss"], rel=1e-6)
+    if preset == "staged":
+        assert summary(cut)["predicted_rate"] / 2 in summary(cut)["kernel_spectrum"]
+
+
+@pytest.mark.parametrize("preset", [*SMALL, "polynomial-reflective", "staged-published"])
+def test_a_filled_in_table_validates_to_itself(preset):
+    table = Source.read(preset).config().problem
+    assert type(table).model_validate(table.model_dump(exclude_none=True)) == table
+
+
+@pytest.mark.parametrize(
+    ("preset", "setting", "cause"),
+    [
+        ("polynomial", "problem.target=sin(z1)", "is a function"),
+        ("polynomial", "problem.activation=gelu", "Unknown activation"),
+        ("polynomial", "problem.input_dim=1", "at least 2"),
+        ("polynomial-flow", "problem.batch_size=8", "batch_size needs"),
+        ("staged", "problem.activation=relu", "no slope"),
+        ("staged", "optimizer.weight_decay=0.1", "first layer fixed"),
+    ],
+)
+def test_a_bad_config_names_its_cause(cli, tmp_path, preset, setting, cause):
+    outcome = cli("run", preset, "--set", setting, "--out", tmp_path / "run")
+    assert outcome.status == 2 and cause in outcome.err
+
+
+def test_simulate_draws_a_target_against_its_floor(cli, tmp_path):
+    figure = tmp_path / "target.png"
+    arguments = ("check", "10z1 + 10He3(z2)", "--simulate", "--out", figure, "--json")
+    answer = json.loads(cli(*arguments).out)
+    losses = answer["simulation"]["losses"]
+    assert answer["loss_floor"] == "300" and figure.read_bytes().startswith(b"\x89PNG")
+    assert losses["staged training"] == pytest.approx(300, rel=1e-9)
+    assert 300 < losses["dimension-free flow"] < 320
+    again = cli(*arguments)
+    assert again.status == 2 and "--overwrite" in again.err
