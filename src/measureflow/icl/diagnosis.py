@@ -76,7 +76,7 @@ def _regularity(risk: FeatureRisk, measure: Measure) -> list[str]:
             "student's class, and a local minimum can lie above the floor."
         )
     if activation not in _SMOOTH_AND_BOUNDED:
-        name = f"{activation} is not" if isinstance(activation, str) else "yours may not be"
+        name = f"{activation} is not one" if isinstance(activation, str) else "yours may not be"
         notes.append(f"Assumption 1 needs a bounded, twice differentiable activation; {name}.")
     if (largest := np.linalg.norm(measure.particles["a"], axis=1).max()) > 1.005:
         notes.append(
