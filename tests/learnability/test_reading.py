@@ -173,5 +173,6 @@ def test_the_command_s_help_and_mistakes(cli):
 
 
 def test_the_checker_loads_no_heavy_library():
-    code = "import sys, measureflow as mf; mf.check('z1'); print({'jax', 'sympy', 'numpy'} & {*sys.modules})"
+    code = "import sys, measureflow as mf; mf.check('z1')\n"
+    code += "print({'jax', 'sympy', 'numpy'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

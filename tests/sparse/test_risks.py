@@ -70,7 +70,7 @@ def test_a_wide_network_in_tiles_equals_a_narrow_one_with_the_same_measure(float
     narrow = jax.tree.map(np.asarray, jax.jit(lambda key: risk.prior(key, 7))(jax.random.key(0)))
     wide = jax.tree.map(lambda x: np.tile(x, (151, 1)), narrow)
     losses = [eqx.filter_jit(risk.loss)(mf.Measure.of(p), None, None) for p in (narrow, wide)]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-12)
+    np.testing.assert_allclose(*losses, rtol=1e-12)
 
 
 def test_the_series_bound_covers_its_error_and_stops_a_run(float64):

@@ -64,7 +64,8 @@ class TaylorFlow:
         if not self.coordinates:
             return
         one = Series(0, lambda m: field(fmpq(m == 0)))
-        self._monomials = {(): one} | {(i,): w for i, w in self.coordinates.items()}
+        self._monomials: dict[Monomial, Series] = {(i,): w for i, w in self.coordinates.items()}
+        self._monomials[()] = one
         self._powers = [
             one,
             self._sum((lengths[i], self._monomial((i, i))) for i in self.coordinates),
@@ -119,7 +120,8 @@ class TaylorFlow:
 
     def _mean(self, k: int) -> Series:
         """``m_k = sum_j sigma^(k + 2j)(0) (r^2 / 2)^j / j!``."""
-        start, factors = int(self._delays[k]), []
+        start = int(self._delays[k])
+        factors: list[Number] = []
 
         def rule(m: int) -> Number:
             while len(factors) <= min(start + m, self._degree - k) // 2:

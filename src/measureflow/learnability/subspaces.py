@@ -1,7 +1,7 @@
 """Subspaces of Q^n, held as bases in reduced row echelon form, so equal spaces compare equal."""
 
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import compress, islice
 
 from flint import fmpq, fmpq_mat
 
@@ -80,7 +80,8 @@ def orthogonalise(vectors: Iterable[Vector], budget: Budget) -> Basis:
     lengths: list[fmpq] = []
     for vector in vectors:
         factors = [-dot(vector, b) / length for b, length in zip(basis, lengths, strict=True)]
-        budget.spend(sum(len(b) * _words(b) for b, f in zip(basis, factors, strict=True) if f) * 10)
+        used = list(compress(basis, factors))
+        budget.spend(10 * sum(len(b) * _words(b) for b in used))
         if rest := combine([*factors, fmpq(1)], [*basis, vector]):
             basis.append(primitive(rest))
             lengths.append(dot(basis[-1], basis[-1]))

@@ -67,7 +67,7 @@ class Wave(Neuron):
     def hermite(self, squares: Squares, count: int) -> Hermite:
         at_zero = [(-1) ** (k // 2) / math.sqrt(math.factorial(k)) for k in range(count)]
         decay = jnp.exp(-squares / 2)
-        return jnp.outer(decay, np.array(at_zero, squares.dtype)), jnp.ones_like(squares)
+        return jnp.outer(decay, jnp.array(at_zero, squares.dtype)), jnp.ones_like(squares)
 
     def kernel(self, dots: Pairs, left: Squares, right: Squares) -> Pairs:
         return jnp.exp(dots - (left[:, None] + right) / 2)
@@ -114,7 +114,7 @@ class Relu(Neuron):
             return at_zero / math.sqrt(2 * math.pi * math.factorial(k))
 
         norms = _norms(squares)
-        return jnp.outer(norms, np.array([*map(of_unit, range(count))], squares.dtype)), 1 / norms
+        return jnp.outer(norms, jnp.array([*map(of_unit, range(count))], squares.dtype)), 1 / norms
 
     def kernel(self, dots: Pairs, left: Squares, right: Squares) -> Pairs:
         norms = jnp.outer(_norms(left), _norms(right))
@@ -142,7 +142,7 @@ class SmoothNeuron(Neuron):
 
     def _at_nodes(self, squares: Squares) -> Float[Array, "neurons nodes"]:
         function = self.activation if callable(self.activation) else ACTIVATIONS[self.activation]
-        return function(jnp.outer(_norms(squares), _NODES.astype(squares.dtype)))
+        return function(jnp.outer(_norms(squares), jnp.asarray(_NODES, squares.dtype)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -86,7 +86,7 @@ class PolynomialRisk(Objective):
         bound = metrics.get("loss_error_bound", 0)
         if bound > _WORST_SERIES_ERROR * max(float(self.target.squared_norm) / 2, 1):
             return (
-                "the weights are too large for the series that gives the loss (it may be off by "
+                "the weights are too large for the loss's series (it may be off by "
                 f"{bound:.2g}). Lower the step size, scale the target down, or "
                 "use sin+cos, erf or relu, which have closed forms."
             )
@@ -110,8 +110,8 @@ def overlaps(neuron: Neuron, geometry: Geometry, outputs: Float[Array, " neurons
 def draw_neurons(key: PRNGKeyArray, count: int, dim: int, variance: float) -> dict[str, Array]:
     """``a ~ U[-1, 1]`` and ``w ~ N(0, variance I)``, drawn so that averages are near their limits.
 
-    One ``a`` comes from each of ``count`` equal intervals, and neighbours have opposite ``w``, one as
-    much longer than usual as the other is shorter.
+    One ``a`` comes from each of ``count`` equal intervals, and neighbours have opposite ``w``:
+    one is as much longer than usual as the other is shorter.
     """
     output_key, weight_key = jax.random.split(key)
     strata = jnp.arange(count) + jax.random.uniform(output_key, (count,), float)

@@ -99,7 +99,9 @@ class SecondLayerRisk(PolynomialRisk):
         """The linear problem of equally weighted neurons. Call it in float64."""
         root = math.sqrt(len(w))
         if self._basis is None:
-            kernel, correlation = map(np.asarray, eqx.filter_jit(SecondLayerRisk._gram)(self, w))
+            kernel, correlation = map(
+                np.asarray, eqx.filter_jit(SecondLayerRisk._gram)(self, jnp.asarray(w))
+            )
             squares, left = (x[..., ::-1] for x in np.linalg.eigh(kernel / len(w)))
             clear = squares > 1e-13 * squares[0]
             left, values = left[:, clear], np.sqrt(squares[clear])
@@ -107,7 +109,7 @@ class SecondLayerRisk(PolynomialRisk):
             floor = max(float(self.target.squared_norm - components @ components), 0.0) / 2
         else:
             # From the features, not their Gram matrix, whose least eigenvalues would be round-off.
-            features = np.asarray(eqx.filter_jit(SecondLayerRisk._features)(self, w))
+            features = np.asarray(eqx.filter_jit(SecondLayerRisk._features)(self, jnp.asarray(w)))
             left, values, right = np.linalg.svd(features / root, full_matrices=False)
             clear = values > 1e-13 * values[0]
             left, values, right = left[:, clear], values[clear], right[clear]

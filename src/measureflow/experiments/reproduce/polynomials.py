@@ -150,7 +150,7 @@ def _escape(update: Update) -> Section:
             panel.plot(_FLOW_DIMENSIONS, guide, "--", color=GUIDE, linewidth=1, label="slope 1/2")
             panel.set_yscale("log")
             claims.append(_power_escape(times["flow"], times["SGD"], dimensions))
-        panel.legend(frameon=False)
+        panel.legend(loc="lower right")
     update("Escape times", total, total)
     caption = f"The time to fall to {_ESCAPED:g} of the floor; the mean of {_SEEDS} seeds."
     method = (

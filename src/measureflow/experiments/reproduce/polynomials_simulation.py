@@ -48,9 +48,7 @@ def simulate_to(path: Path, answer: Learnability, update: Update) -> Simulation:
     notes = (
         []
         if factor == 1
-        else [
-            f"The runs train on {factor} times the target, to suit their step size; losses are scaled back."
-        ]
+        else [f"To suit the step size, runs use {factor} times the target; losses are scaled back."]
     )
     smallest = max(100, 2 * len(answer.variables))
     figure, (plain_panel, staged_panel) = panels(1, 2)

@@ -1,6 +1,6 @@
 """Staged training's exponential decay, against the rate that its kernel predicts."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -68,7 +68,7 @@ def staged_section(update: Update) -> Section:
     method = (
         "The first stage runs in dimension d with activation sin + cos and 64 neurons, up to time "
         "4. With population gradients and one seed, the curves for different d coincide. The "
-        "predicted rate is twice the least eigenvalue among the modes that the target has a part in."
+        "predicted rate is twice the least eigenvalue of a mode that the target has a part in."
     )
     return Section("staged", "Staged training", figure, caption, _claims(done), method)
 
@@ -88,7 +88,7 @@ def _claims(done: dict[str, list[_Run]]) -> list[Claim]:
         ),
         Claim(
             f"The same on {_THREE}, as published.",
-            f"The rate is positive, {stalled.staged.rate:.1e}, but the kernel's condition number is "
+            f"The rate is positive, {stalled.staged.rate:.1e}, but the condition number is "
             f"{spectrum[0] / spectrum[-1]:.0e}: the loss is {stalled.result.loss:.2g} after "
             f"{stalled.result.steps:,} steps.",
             "shown" if stalled.result.loss < _GOAL else "not shown",
@@ -96,13 +96,13 @@ def _claims(done: dict[str, list[_Run]]) -> list[Claim]:
         _decay(f"The same on {_THREE}, with the weights whitened (our change).", done["whitened"]),
         Claim(
             "The same with sampled gradients in the first stage (beyond the paper).",
-            f"With batches of {_BATCH_SIZE:,} the loss falls exponentially, then stops at {floors}.",
+            f"With batches of {_BATCH_SIZE:,} the loss falls, then stops at {floors}.",
             _sampled_verdict(max(run.result.loss for run in done["sampled"])),
         ),
     ]
 
 
-def _sampled_verdict(loss: float) -> Any:
+def _sampled_verdict(loss: float) -> Literal["shown", "partly shown", "not shown"]:
     return "shown" if loss < _GOAL else "partly shown" if loss < 1e-2 else "not shown"
 
 
