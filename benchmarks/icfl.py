@@ -81,13 +81,9 @@ def race(most_seconds):
         seconds, steps, least = torch_sgd(
             teacher, start, step_size, eqx.filter_jit(risk.loss), most_seconds
         )
-    print(
-        f"exact L-BFGS: {near.loss:.1e} in {near.steps} steps, {warm:.2f} s ({cold:.2f} s with compiling)"
-    )
+    print(f"exact L-BFGS: {near.loss:.1e} in {near.steps} steps, {warm:.2f} s, cold {cold:.2f} s")
     print(f"              {far.loss:.1e} in {far.steps} steps, {longer:.2f} s")
-    print(
-        f"PyTorch SGD at its best step size, {step_size}: {least:.1e} in {steps} steps, {seconds:.1f} s"
-    )
+    print(f"PyTorch SGD, best rate {step_size}: {least:.1e} in {steps} steps, {seconds:.1f} s")
     bound = "" if least <= TARGET else "more than "
     print(f"{bound}{seconds / warm:.0f} times sooner ({bound}{seconds / cold:.0f} with compiling)")
 

@@ -1,9 +1,20 @@
 import dataclasses
+import os
 import socket
+import tempfile
 
 import pytest
 
 from measureflow.cli.main import main
+
+
+def pytest_configure(config):
+    """Compiling is most of the suite's time, so its processes share one fresh cache of programs."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory()
+        config.add_cleanup(cache.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The entry point: it lists the commands, and turns errors into messages and exit statuses."""
 
 import contextlib
+import gc
 import importlib
 import importlib.util
 import os
@@ -62,6 +63,7 @@ def _keep_compiled_code() -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. Exit status: 0 done, 1 the computation failed, 2 bad input."""
+    gc.set_threshold(100_000)  # importing JAX and tracing make many objects and little garbage
     _keep_compiled_code()
     with warnings.catch_warnings():
         show_others = warnings.showwarning

@@ -22,10 +22,7 @@ class Moments(NamedTuple):
         student: Float[Array, "samples features"],
         teacher: Float[Array, "samples teacher_features"],
     ) -> "Moments":
-        k = student.shape[1]
-        both = jnp.concatenate([student, teacher], axis=1)
-        gram = jnp.matmul(both.T, both, precision="highest") / len(both)
-        return cls(gram[:k, :k], gram[k:, :k], gram[k:, k:])
+        return _of_sample(student, teacher)
 
     def regression(self) -> Float[Array, "teacher_features features"]:
         """The matrix B for which ``B h`` is nearest to g."""
@@ -46,3 +43,26 @@ class Moments(NamedTuple):
         inverse = jnp.linalg.pinv(self.teacher, hermitian=True)
         explained = jnp.trace(inverse @ self.regression() @ self.cross.T)
         return explained / jnp.round(jnp.trace(inverse @ self.teacher))
+
+
+def _mean_products(left: Array, student: Array, teacher: Array) -> tuple[Array, Array]:
+    """``E[left h^T]`` and ``E[left g^T]``, from one matrix product."""
+    both = jnp.concatenate([student, teacher], axis=1)
+    means = jnp.matmul(left.T, both, precision="highest") / len(both)
+    return means[:, : student.shape[1]], means[:, student.shape[1] :]
+
+
+@jax.custom_jvp
+def _of_sample(student: Array, teacher: Array) -> Moments:
+    covariance, cross = _mean_products(student, student, teacher)
+    teacher_covariance = jnp.matmul(teacher.T, teacher, precision="highest") / len(teacher)
+    return Moments(covariance, cross.T, teacher_covariance)
+
+
+@_of_sample.defjvp
+def _of_sample_jvp(
+    features: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Moments, Moments]:
+    # By symmetry the backward pass is one thin product. Autodiff's two cost a tenth of a step.
+    (hh, hg), (gh, gg) = (_mean_products(tangent, *features) for tangent in tangents)
+    return _of_sample(*features), Moments(hh + hh.T, hg.T + gh, gg + gg.T)
