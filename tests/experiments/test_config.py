@@ -72,6 +72,11 @@ def test_a_config_saved_on_windows_reads_the_same(small, tmp_path):
     assert Source.read(windows).config() == Source.read(small).config()
 
 
+def test_an_empty_file_is_not_taken_for_the_defaults(cli, tmp_path):
+    (tmp_path / "empty.toml").touch()
+    assert "is empty" in cli("run", tmp_path / "empty.toml", "--out", tmp_path / "run").err
+
+
 def test_help_and_config_errors_never_load_jax(tmp_path):
     program = (
         "import sys, contextlib; from measureflow.cli.main import main\n"

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import importlib
-import importlib.util
 import os
 import sys
 import warnings
@@ -16,11 +15,10 @@ from measureflow.cache import cache_folder
 from measureflow.errors import InputError, MeasureflowError, MeasureflowWarning
 
 # Each module has a function `command`, and imports heavy libraries only inside it.
-COMMANDS = {
-    "Experiments": ("reproduce", "init", "run", "resume", "diagnose", "sweep", "report"),
-    "Polynomials": ("check",),
-    "Few-shot prediction": ("fit", "predict", "evaluate", "example"),
-}
+COMMANDS = (
+    *("reproduce", "init", "run", "resume", "diagnose", "sweep", "report"),
+    *("check", "fit", "predict", "evaluate", "example"),
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -29,11 +27,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for names in COMMANDS.values():
-    for name in names:
-        if importlib.util.find_spec(f"measureflow.cli.{name}"):
-            module = importlib.import_module(f"measureflow.cli.{name}")
-            app.command(name, context_settings=getattr(module, "SETTINGS", None))(module.command)
+for name in COMMANDS:
+    module = importlib.import_module(f"measureflow.cli.{name}")
+    app.command(name, context_settings=getattr(module, "SETTINGS", None))(module.command)
 
 
 def _print_version(wanted: bool) -> None:

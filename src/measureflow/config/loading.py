@@ -46,13 +46,16 @@ class Source:
                 raise InputError(
                     f"{path} is over 1 MB, the limit for a config. Is it the right file?"
                 )
-            return cls(tomllib.loads(path.read_text("utf-8-sig")), path.resolve().parent)
+            settings = tomllib.loads(path.read_text("utf-8-sig"))
         except UnicodeDecodeError as error:
             raise InputError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise InputError(f"{path} is not valid TOML: {error}.") from error
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        if not settings:
+            raise InputError(f"{path} is empty. `measureflow init PRESET` prints a config.")
+        return cls(settings, path.resolve().parent)
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Source":
         """These settings, with each dotted key of ``overrides`` set."""

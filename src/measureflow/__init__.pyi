@@ -1,0 +1,52 @@
+from . import icl, landscape, sparse
+from .core.measure import Measure
+from .core.objective import Objective
+from .errors import ComputationError, InputError, MeasureflowError, MeasureflowWarning
+from .fewshot.estimator import FewShotRegressor
+from .flow.driver import run
+from .flow.events import BirthDeath, Perturbation
+from .flow.flow import Flow
+from .flow.langevin import Langevin
+from .flow.lbfgs import LBFGS
+from .flow.result import Result
+from .flow.schedules import Cosine, Piecewise
+from .flow.steppers import Adam, GradientDescent, OptaxStepper
+from .flow.triggers import Every, Plateau
+from .landscape import EigenStep, diagnose
+from .learnability import check
+from .networks.network import Network
+from .store import load
+
+__version__: str
+
+__all__ = [
+    "LBFGS",
+    "Adam",
+    "BirthDeath",
+    "ComputationError",
+    "Cosine",
+    "EigenStep",
+    "Every",
+    "FewShotRegressor",
+    "Flow",
+    "GradientDescent",
+    "InputError",
+    "Langevin",
+    "Measure",
+    "MeasureflowError",
+    "MeasureflowWarning",
+    "Network",
+    "Objective",
+    "OptaxStepper",
+    "Perturbation",
+    "Piecewise",
+    "Plateau",
+    "Result",
+    "check",
+    "diagnose",
+    "icl",
+    "landscape",
+    "load",
+    "run",
+    "sparse",
+]
