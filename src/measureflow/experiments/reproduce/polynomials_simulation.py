@@ -1,6 +1,7 @@
 """``check --simulate``: train on a user's target, and draw that against its verdict."""
 
 import dataclasses
+import math
 import textwrap
 from fractions import Fraction
 from pathlib import Path
@@ -64,6 +65,11 @@ def simulate_to(path: Path, answer: Learnability, update: Update) -> Simulation:
     for done, d in enumerate((smallest, 5 * smallest), 1):
         draw(plain_panel, f"SGD, d = {d:,}", runs.sgd(target, d, answer.activation))
         update("Simulating", done, 4)
+    if min(losses.values(), default=math.inf) < answer.loss_floor:
+        notes.append(
+            "SGD passed below the floor. That does not contradict the verdict: the floor holds for "
+            "a fixed time as d grows, and the flow is that limit."
+        )
     flow = runs.limit(target, answer.activation)
     draw(plain_panel, "dimension-free flow", flow, color="black", linestyle="--", linewidth=1.2)
     update("Simulating", 3, 4)
