@@ -66,12 +66,14 @@ def kind_of(column: pd.Series) -> Kind:
         return "date"
     if inferred in _NUMBER_TYPES or inferred.startswith("timedelta"):
         return "number"
-    texts = pd.Series(labels_of(column)[1], dtype=object)
-    is_number = pd.to_numeric(texts, errors="coerce").notna()
+    codes, labels = labels_of(column)
+    texts = pd.Series(labels, dtype=object)
+    is_word = pd.to_numeric(texts, errors="coerce").isna().to_numpy()
     if texts.str.match(r"0\d").any():  # codes, such as 007
         return "category"
     # A few words among many numbers are mistakes, which reading the column as numbers reports.
-    return "number" if is_number.all() or is_number.mean() > 0.85 else "category"
+    stray = is_word[codes[codes >= 0]].sum() <= 1 and len(codes) > 10 and not is_word.all()
+    return "number" if stray or is_word.sum() <= 0.15 * len(labels) else "category"
 
 
 def numbers_of(column: pd.Series, name: str) -> Float[np.ndarray, " rows"]:

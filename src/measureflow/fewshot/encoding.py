@@ -18,7 +18,7 @@ from measureflow.fewshot.columns import Kind
 
 MAX_COLUMNS = 1000
 MAX_LEVELS = 256
-_RAMPS = 64
+RAMPS = 64
 _RAMPS_PER_INPUT = 32
 _FAR = 100.0  # standard deviations past the training range, where inputs are cut off
 _UNKNOWN = -1.0
@@ -95,6 +95,11 @@ class Encoder:
                 _level_cells(name, *values) if is_category else _cells(name, kinds[name], values)
             )
         return cls(kinds, tuple(cells))
+
+    @property
+    def levels(self) -> dict[str, tuple[str, ...]]:
+        """For each category column that is used, the labels that the model tells apart."""
+        return {c.column: tuple(filter(None, c.levels)) for c in self.cells if c.form == "level"}
 
     def compact(self, frame: pd.DataFrame, dtype: type = np.float64) -> Compact:
         table = np.zeros((len(frame), max(len(self.cells), 1)), dtype)
@@ -188,7 +193,7 @@ class Basis(NamedTuple):
             distinct = np.unique(table[:, i])
             if cell.form in ("plain", "hour", "weekday") and len(distinct) > 2:
                 knots[i] = distinct
-        ramps, left = [], _RAMPS
+        ramps, left = [], RAMPS
         # Inputs with few values come first: they need few ramps, and leave the rest to others.
         for place, i in enumerate(sorted(knots, key=lambda i: len(knots[i]))):
             fair = left // (len(knots) - place)

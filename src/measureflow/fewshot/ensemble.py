@@ -1,16 +1,20 @@
 """The fitted model: a weighted set of priors that predicts many tasks at once."""
 
 import dataclasses
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from threadpoolctl import threadpool_limits
 
 from measureflow.fewshot.encoding import Basis, Compact
 from measureflow.fewshot.member import Member
 
 _BLOCK_ROWS = 2048  # small enough for a block's hidden layer to stay in cache
+_MOST_THREADS = 4
 
 Indices = Int[np.ndarray, " rows"]
 PerRow = Float[np.ndarray, " rows"]
@@ -75,17 +79,18 @@ class Ensemble:
 
 
 def forecast(
-    basis: Basis, members: tuple[Member, ...], context: Context, query: Compact, tasks: Indices
+    basis: Basis, members: Sequence[Member], context: Context, query: Compact, tasks: Indices
 ) -> Forecasts:
     """Predict each query row from its own task's context, in batches of like-sized tasks."""
     num_tasks = max(tasks.max(initial=0), context.tasks.max(initial=0)) + 1
     known, asked = (np.bincount(t, minlength=num_tasks) for t in (context.tasks, tasks))
     known_start, asked_start = np.cumsum(known) - known, np.cumsum(asked) - asked
-    known_order = np.lexsort((*context.table.T, context.y, context.tasks))
+    known_order = canonical_order(context)
     asked_order = np.argsort(tasks, kind="stable")
     means, variances = np.empty((2, len(members), len(query)))
     misfits = np.empty((len(members), num_tasks))
-    for batch in _batches(known, asked):
+
+    def answer(batch: Indices) -> None:
         rows = known_order[known_start[batch, None] + np.arange(known[batch[0]])]
         inputs = basis.expand(context.table[rows])
         posteriors = [member.condition(inputs, context.y[rows]) for member in members]
@@ -98,9 +103,26 @@ def forecast(
             inputs = basis.expand(query[rows])
             for i, posterior in enumerate(posteriors):
                 means[i, rows], variances[i, rows] = posterior.predict(inputs)
+
+    batches = list(_batches(known, asked))
+    if len(query) > 4 * _BLOCK_ROWS and len(batches) > 1:
+        # The matrices are too small for BLAS to share out, so threads take whole batches.
+        threads = min(os.cpu_count() or 1, _MOST_THREADS)
+        with threadpool_limits(1, "blas"), ThreadPoolExecutor(threads) as pool:
+            list(pool.map(answer, batches))
+    else:
+        for batch in batches:
+            answer(batch)
     return Forecasts(
         means, variances, misfits[:, tasks] / np.maximum(known[tasks], 1), known[tasks]
     )
+
+
+def canonical_order(rows: Context) -> Indices:
+    """An order by task that does not depend on the order in which the rows came."""
+    weights = np.sqrt(np.arange(2, rows.table.shape[1] + 2) + np.pi)
+    tie_breaker = sum(column * weight for column, weight in zip(rows.table.T, weights, strict=True))
+    return np.lexsort((tie_breaker, rows.y, rows.tasks))
 
 
 def _batches(known: Indices, asked: Indices) -> Iterator[Indices]:

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from measureflow.fewshot.encoding import Compact
-from measureflow.fewshot.ensemble import Context, Indices
+from measureflow.fewshot.ensemble import Context, Indices, canonical_order
 
 TaskNumbers = Int[np.ndarray, " tasks"]
 
@@ -34,15 +34,20 @@ class TaskTable(NamedTuple):
 
         Too few tasks to hold any out are each dealt into ``least_tasks`` parts.
         """
-        direction = rng.normal(size=rows.table.shape[1])
-        tie_breaker = sum(column * weight for column, weight in zip(rows.table.T, direction))
-        order = rng.permutation(np.lexsort((tie_breaker, rows.y, rows.tasks)))
+        order = rng.permutation(canonical_order(rows))
         tasks = rows.tasks[order]
         if len(np.unique(tasks)) < least_tasks:
             tasks = tasks * least_tasks + np.arange(len(tasks)) % least_tasks
         order = order[np.argsort(tasks, kind="stable")]
         sizes = np.unique(tasks, return_counts=True)[1]
         return cls(rows.table[order], rows.y[order], np.cumsum(sizes) - sizes, sizes)
+
+    def padded(self, tasks: TaskNumbers, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Up to ``limit`` rows of each task, as inputs, targets and a mask of the rows present."""
+        sizes = self.sizes[tasks, None]
+        places = np.arange(min(limit, sizes.max()))
+        rows = self.starts[tasks, None] + places % sizes
+        return self.table[rows].astype(float), self.y[rows], places < sizes
 
     def trial(
         self, tasks: TaskNumbers, shots: tuple[int, ...], episodes: int, rng: np.random.Generator

@@ -88,7 +88,7 @@ class FewShotRegressor(RegressorMixin, TransformerMixin, BaseEstimator):
             rows,
             encoder.cells,
             attention=self.readout == "attention",
-            steps=self.max_steps or 3000,
+            max_steps=self.max_steps,
             seed=seed,
             progress=progress or (lambda label, done, total: None),
         )
@@ -148,8 +148,7 @@ class FewShotRegressor(RegressorMixin, TransformerMixin, BaseEstimator):
         table = self._compact(X)
         member = self._ensemble.members[int(np.argmax(self._ensemble.weights))]
         blocks = np.split(table, range(4096, len(table), 4096))
-        rows = (member.rows(self._ensemble.basis.expand(block)) for block in blocks)
-        return np.concatenate([part.features[:, : prior.NUM_FEATURES] for part in rows])
+        return np.concatenate([member.features(self._ensemble.basis.expand(b)) for b in blocks])
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of the columns that ``transform`` gives."""
@@ -202,6 +201,7 @@ class FewShotRegressor(RegressorMixin, TransformerMixin, BaseEstimator):
         self.n_rows_: int = facts["n_rows_"]
         self.n_skipped_rows_: int = facts["n_skipped_rows_"]
         self.input_kinds_ = dict(self._encoder.kinds)
+        self.input_levels_ = self._encoder.levels
         self.n_features_in_ = len(self.input_kinds_)
         vars(self).pop("feature_names_in_", None)
         if facts["named"]:

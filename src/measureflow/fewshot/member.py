@@ -1,14 +1,16 @@
 """One trained prior, and its posterior given a task's context. NumPy, in double precision."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from measureflow.fewshot import prior
 from measureflow.fewshot.encoding import Inputs
+from measureflow.fewshot.exemplars import Exemplars, Mixture
 from measureflow.fewshot.prior import Parameters, Rows
 from measureflow.fewshot.warp import Warp
 
@@ -28,8 +30,34 @@ class Posterior(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Member:
+    """``closeness`` is how near a new task is expected to lie to an exemplar; 0 ignores them."""
+
     parameters: Parameters
     warp: Warp
+    exemplars: Exemplars | None = None
+    closeness: float = 0.0
+
+    def remembering(
+        self, inputs: Inputs, y: Targets, present: Bool[np.ndarray, "tasks rows"]
+    ) -> "Member":
+        """This member with these tasks as its exemplars."""
+        rows = self.rows(inputs)
+        gram = prior.covariance(self.parameters, rows, rows)
+        whitener = _whitener(gram, np.where(present, rows.noise, 1e30))
+        residual = (self.warp.forward(y) - rows.mean)[:, None] @ whitener
+        exemplars = Exemplars.of(whitener.mT @ rows.features, residual[:, 0])
+        return dataclasses.replace(self, exemplars=exemplars)
+
+    def features(self, inputs: Inputs) -> Float[np.ndarray, "rows features"]:
+        """The features that the readout relies on most."""
+        features = self.rows(inputs).features
+        if self.exemplars is None or "attention" in self.parameters:
+            return features[:, : prior.NUM_FEATURES]
+        return features @ self.exemplars.directions
+
+    @functools.cached_property
+    def _mixture(self) -> Mixture | None:
+        return self.exemplars.mixture(self.closeness) if self.exemplars and self.closeness else None
 
     def rows(self, inputs: Inputs) -> Rows:
         p, shape = self.parameters, inputs.plain.shape[:-1]
@@ -49,19 +77,16 @@ class Member:
         rows, count = self.rows(context), y.shape[1]
         residual = self.warp.forward(y) - rows.mean
         if "attention" in self.parameters:
-            solve = _attend
+            misfit, update = _attend(self.parameters, rows, residual)
+        elif count > EXACT_ROWS:
+            misfit, update = _solve_through_landmarks(self.parameters, rows, residual)
         else:
-            solve = _solve_exactly if count <= EXACT_ROWS else _solve_through_landmarks
-        misfit, update = solve(self.parameters, rows, residual)
-        scale = np.ones_like(misfit)
-        if solve is not _attend:
-            freedom = prior.degrees_of_freedom(self.parameters)
-            scale = (freedom - 2 + misfit) / (freedom - 2 + count)
+            misfit, update = _solve_exactly(self.parameters, rows, residual, self._mixture)
 
         def predict(query: Inputs) -> Moments:
             rows = self.rows(query)
             shift, variance = update(rows)
-            return self.warp.moments(rows.mean + shift, variance * scale[:, None])
+            return self.warp.moments(rows.mean + shift, variance)
 
         return Posterior(misfit, predict)
 
@@ -80,16 +105,40 @@ def _whitener(matrices: np.ndarray, diagonal: np.ndarray | float) -> np.ndarray:
     return np.linalg.inv(np.linalg.cholesky(matrices)).mT
 
 
-def _solve_exactly(parameters: Parameters, context: Rows, residual: Targets) -> _Solved:
+def _task_scale(parameters: Parameters, misfit: np.ndarray, count: int) -> np.ndarray:
+    """The posterior mean of the factor on each task's covariance."""
+    freedom = prior.degrees_of_freedom(parameters)
+    return ((freedom - 2 + misfit) / (freedom - 2 + count))[:, None]
+
+
+def _solve_exactly(
+    parameters: Parameters, context: Rows, residual: Targets, mixture: Mixture | None
+) -> _Solved:
+    if mixture:
+        leading, features = mixture.split(context.features)
+        context = context._replace(features=features)
     whitener = _whitener(prior.covariance(parameters, context, context), context.noise)
     white = residual[:, None] @ whitener
+    misfit = _squares(white[:, 0])
+    if mixture:
+        leading = whitener.mT @ leading
+        misfit, centre, doubt = mixture.weigh(leading, white, prior.degrees_of_freedom(parameters))
+    scale = _task_scale(parameters, misfit, residual.shape[1])
 
     def update(query: Rows) -> Moments:
+        if mixture:
+            query_leading, features = mixture.split(query.features)
+            query = query._replace(features=features)
         cross = prior.covariance(parameters, query, context) @ whitener
         left = _squares(query.features) + query.amplitude**2 - _squares(cross)
-        return (cross @ white.mT)[..., 0], np.maximum(left, 0) + query.noise
+        shift, variance = cross @ white.mT, scale * (np.maximum(left, 0) + query.noise)
+        if mixture:
+            unexplained = query_leading - cross @ leading
+            shift += unexplained @ centre
+            variance += np.einsum("...i,...i", unexplained @ doubt, unexplained).clip(0)
+        return shift[..., 0], variance
 
-    return _squares(white[:, 0]), update
+    return misfit, update
 
 
 def _solve_through_landmarks(parameters: Parameters, context: Rows, residual: Targets) -> _Solved:
@@ -115,13 +164,15 @@ def _solve_through_landmarks(parameters: Parameters, context: Rows, residual: Ta
         total = total + np.sum(residual[block] ** 2 / noise, 1)
     whitener = _whitener(precision, 1.0)
     white = moment @ whitener
+    misfit = np.maximum(total - _squares(white[:, 0]), 0)
+    scale = _task_scale(parameters, misfit, residual.shape[1])
 
     def update(query: Rows) -> Moments:
         features, noise = widen(query)
         cross = features @ whitener
-        return (cross @ white.mT)[..., 0], _squares(cross) + noise
+        return (cross @ white.mT)[..., 0], scale * (_squares(cross) + noise)
 
-    return np.maximum(total - _squares(white[:, 0]), 0), update
+    return misfit, update
 
 
 def _attend(parameters: Parameters, context: Rows, residual: Targets) -> _Solved:

@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import os
-import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +10,10 @@ import numpy as np
 from measureflow.errors import InputError
 from measureflow.fewshot.encoding import Basis, Cell, Encoder
 from measureflow.fewshot.ensemble import Calibration, Context, Ensemble
+from measureflow.fewshot.exemplars import Exemplars
 from measureflow.fewshot.member import Member
 from measureflow.fewshot.warp import Warp
+from measureflow.store.files import write_arrays
 
 KIND = "measureflow few-shot model"
 FORMAT = 1
@@ -35,32 +35,23 @@ def write(path: Path, contents: Contents) -> None:
         "facts": facts,
         "encoder": dataclasses.asdict(encoder),
         "unit": ensemble.unit,
-        "warps": [member.warp for member in ensemble.members],
+        "members": [{"warp": m.warp, "closeness": m.closeness} for m in ensemble.members],
     }
     sections = {
         "basis": ensemble.basis._asdict(),
         "calibration": ensemble.calibration._asdict(),
         "context": context._asdict(),
-        **{f"member{i}": member.parameters for i, member in enumerate(ensemble.members)},
     }
+    for i, member in enumerate(ensemble.members):
+        assert member.exemplars is not None
+        sections |= {f"member{i}": member.parameters, f"exemplars{i}": member.exemplars._asdict()}
     arrays: dict[str, Any] = {
         f"{section}.{name}": array
         for section in sections
         for name, array in sections[section].items()
     }
     arrays |= {"weights": ensemble.weights, "header": np.bytes_(json.dumps(header))}
-    draft = path.parent / f".{uuid.uuid4().hex}.part"
-    try:
-        with draft.open("wb") as file:
-            np.savez(file, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise InputError(f"Cannot write the model to {path}: {error.strerror}.") from error
-    finally:
-        if draft.exists():
-            draft.unlink()
+    write_arrays(path, arrays)
 
 
 def read(path: Path) -> Contents:
@@ -98,7 +89,15 @@ def _assemble(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Contents
     cells = [
         Cell(**cell | {"levels": tuple(cell["levels"])}) for cell in header["encoder"]["cells"]
     ]
-    members = [Member(section(f"member{i}"), Warp(*warp)) for i, warp in enumerate(header["warps"])]
+    members = [
+        Member(
+            section(f"member{i}"),
+            Warp(*entry["warp"]),
+            Exemplars(**section(f"exemplars{i}")),
+            entry["closeness"],
+        )
+        for i, entry in enumerate(header["members"])
+    ]
     ensemble = Ensemble(
         Basis(**section("basis")),
         tuple(members),

@@ -61,7 +61,7 @@ def residual_covariance(parameters: Parameters, a: Rows, b: Rows, xp: ModuleType
     distance2 = xp.maximum(squares - 2 * u @ v.mT, 0)
     # The small constant keeps the square root's derivative finite between equal rows.
     distance = xp.sqrt(distance2 + 1e-6) - 1e-3
-    roughness = 1 / (1 + xp.exp(-parameters["roughness"]))
+    roughness = 1 / (1 + xp.exp(-parameters["log_roughness"]))
     rough = xp.exp(-xp.exp(parameters["log_rough_rate"]) * distance)
     shape = (1 - roughness) * xp.exp(-distance2 / 2) + roughness * rough
     return a.amplitude[..., None] * shape * b.amplitude[..., None, :]

@@ -1,22 +1,40 @@
-"""Choose recipes, their weights and the width of intervals on held-out training tasks."""
+"""Choose the ensemble, and the width of its intervals, on held-out training tasks."""
 
+import dataclasses
+import itertools
+import math
 from collections.abc import Callable
 
 import jax
 import numpy as np
-import scipy.optimize
-import scipy.stats
+from jaxtyping import Float
 
+from measureflow.fewshot import stacking
 from measureflow.fewshot.encoding import Basis, Cell
-from measureflow.fewshot.ensemble import Calibration, Context, Ensemble, Forecasts, forecast
+from measureflow.fewshot.ensemble import Context, Ensemble, Forecasts, forecast
 from measureflow.fewshot.episodes import TaskTable
 from measureflow.fewshot.training import Recipe, Trainer
 
 Progress = Callable[[str, int, int], None]
 
 FOLDS = 4
-SHOTS = (0, 2, 5, 10, 20)
-RECIPES = (Recipe("smooth"), Recipe("deep", ramps=1.0, deep=1.0, sparsity=0.1))
+MEMBERS = 4
+_ENOUGH_HELD_OUT = 60  # tasks
+_SHOTS = (0, 2, 5, 10, 20)
+_EPISODES = 400
+_CLOSENESS = (0.0, 0.9)
+
+
+def recipes_for(y: Float[np.ndarray, " rows"]) -> list[Recipe]:
+    recipes = [
+        Recipe("linear", price=1.0, network=0.0, ramps=0.0, deep=0.0),
+        Recipe("sparse", price=1.0, free_steps=150),
+        Recipe("standard", price=0.3),
+        Recipe("flexible", price=0.05),
+    ]
+    if y.min() >= 0 and y.mean() > np.median(y) + 0.05 * y.std():
+        recipes.append(Recipe("logarithmic", price=0.3, knee=float(np.quantile(y[y > 0], 0.2))))
+    return recipes
 
 
 def pretrain(
@@ -24,47 +42,53 @@ def pretrain(
     cells: tuple[Cell, ...],
     *,
     attention: bool,
-    steps: int,
+    max_steps: int | None,
     seed: int,
     progress: Progress,
 ) -> Ensemble:
+    """Try each recipe on folds of tasks, then finish the best blend of them on every task."""
     rng = np.random.default_rng(seed)
     unit = float(np.abs(rows.y).max()) or 1.0
     tasks = TaskTable.of(rows._replace(y=rows.y / unit), rng, FOLDS)
-    basis = Basis.fit(cells, tasks.table)
-    order = rng.permutation(len(tasks.sizes))
-    held_out = order[::FOLDS]
-    training = np.setdiff1d(order, held_out) if len(order) > 1 else order
-    trial = tasks.trial(held_out, SHOTS, 200, rng)
-    members = []
+    basis, recipes = Basis.fit(cells, tasks.table), recipes_for(tasks.y)
+    everyone = rng.permutation(len(tasks.sizes))
+    folds = _held_out_folds(everyone, tasks)
+    steps = max_steps or int(np.clip(20 * math.sqrt(len(tasks.y)), 1000, 12_000))
+    closenesses = _CLOSENESS[:1] if attention else _CLOSENESS
+    total, done = len(folds) * len(recipes) + MEMBERS, itertools.count()
+    states, forecasts, truths = {}, [], []
     with jax.enable_x64(True):
-        trainer = Trainer(tasks, basis, attention)
-        for i, recipe in enumerate(RECIPES):
-            progress("Training", i, len(RECIPES))
-            state = trainer.explore(recipe, training, held_out, steps // 2, seed)
-            members.append(trainer.cool(recipe, state, training, max(1, int(state.step) // 2)))
-    progress("Training", len(RECIPES), len(RECIPES))
-    forecasts = forecast(basis, tuple(members), trial.context, trial.query, trial.episodes)
-    weights = stack(forecasts.means - trial.y)
-    return Ensemble(basis, tuple(members), weights, calibrate(forecasts, weights, trial.y), unit)
+        trainer = Trainer(tasks, basis, attention, steps, rng)
+        for fold, held_out in enumerate(folds):
+            training, candidates = everyone[~np.isin(everyone, held_out)], []
+            for recipe in recipes:
+                progress("Training", next(done), total)
+                state = trainer.explore(recipe, training, held_out, int(rng.integers(2**31)))
+                states[recipe, fold], member = state, trainer.cool(recipe, state, training)
+                candidates += [dataclasses.replace(member, closeness=c) for c in closenesses]
+            trial = tasks.trial(held_out, _SHOTS, _EPISODES // len(folds), rng)
+            forecasts.append(
+                forecast(basis, candidates, trial.context, trial.query, trial.episodes)
+            )
+            truths.append(trial.y)
+        pooled = Forecasts(*(np.concatenate(part, -1) for part in zip(*forecasts, strict=True)))
+        y = np.concatenate(truths)
+        weights = stacking.weigh(pooled, y, MEMBERS)
+        members, shares = [], []
+        for place, (candidate, share) in enumerate(stacking.seats(weights, MEMBERS, len(folds))):
+            progress("Training", next(done), total)
+            recipe, closeness = list(itertools.product(recipes, closenesses))[candidate]
+            member = trainer.cool(recipe, states[recipe, place % len(folds)], everyone)
+            members.append(dataclasses.replace(member, closeness=closeness))
+            shares.append(share)
+    progress("Training", total, total)
+    calibration = stacking.calibrate(pooled, weights, y, sum(map(len, folds)))
+    return Ensemble(basis, tuple(members), np.array(shares), calibration, unit)
 
 
-def stack(errors: np.ndarray) -> np.ndarray:
-    """The weights, positive and of sum one, under which the members' errors are least."""
-    errors = errors / (np.sqrt(np.sum(errors**2, 1).min()) or 1.0)
-    # Any solution of this problem, scaled to sum to one, solves the constrained one.
-    system = np.vstack([errors.T, np.ones(len(errors))])
-    weights = scipy.optimize.nnls(system, np.append(np.zeros(errors.shape[1]), 1))[0]
-    return weights / weights.sum()
-
-
-def calibrate(forecasts: Forecasts, weights: np.ndarray, y: np.ndarray) -> Calibration:
-    mean, variance, misfit = forecasts.blend(weights)
-    scores, sizes = np.abs(y - mean) / np.sqrt(variance), np.unique(forecasts.context_rows)
-    factors, limits = [], []
-    for size in sizes:
-        at_size = forecasts.context_rows == size
-        factors.append(np.quantile(scores[at_size], 0.9) / scipy.stats.norm.ppf(0.95))
-        by_chance = scipy.stats.chi2.isf(1e-3, max(size, 1)) / max(size, 1)
-        limits.append(max(np.quantile(misfit[at_size], 0.99), by_chance))
-    return Calibration(sizes.astype(float), np.clip(factors, 0.25, 4), np.array(limits))
+def _held_out_folds(everyone: np.ndarray, tasks: TaskTable) -> list[np.ndarray]:
+    """As few folds as hold out enough tasks. Tasks are dealt by size, so that folds are alike."""
+    by_size = everyone[np.argsort(-tasks.sizes[everyone], kind="stable")]
+    count = min(len(everyone), max(FOLDS, len(everyone) // 500))
+    needed = math.ceil(_ENOUGH_HELD_OUT * count / len(everyone))
+    return [by_size[fold::count] for fold in range(min(count, needed))]

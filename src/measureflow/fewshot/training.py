@@ -4,15 +4,16 @@ import dataclasses
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from measureflow.core.measure import Measure
-from measureflow.fewshot.encoding import Basis
+from measureflow.fewshot.encoding import RAMPS, Basis
 from measureflow.fewshot.episodes import TaskNumbers, TaskTable
 from measureflow.fewshot.member import Member
-from measureflow.fewshot.objective import EpisodeLoss, Pool, Settings
+from measureflow.fewshot.objective import EpisodeLoss, Pool, Settings, draw_head, draw_neurons
 from measureflow.fewshot.warp import Warp
 from measureflow.flow.driver import Row, Runner, drive, initial_state
 from measureflow.flow.flow import Flow, State
@@ -21,18 +22,20 @@ from measureflow.flow.steppers import Adam
 
 _STEP_SIZE = 0.01
 _CHECK_EVERY = 50
+_TIE = 0.01  # in log RMSE
+_EXEMPLARS, _EXEMPLAR_ROWS = 256, 96
 
 
 class Recipe(NamedTuple):
     """One size and regularisation of the prior. Held-out tasks decide among recipes."""
 
     name: str
+    price: float  # of information in the weights; 1 is variational Bayes
     network: float = 1.0
-    ramps: float = 0.0
-    deep: float = 0.0
-    sparsity: float = 1.0
-    decay: float = 1.0
+    ramps: float = 1.0
+    deep: float = 0.5
     knee: float = 0.0
+    free_steps: int = 0
 
 
 class Cooling(eqx.Module):
@@ -45,106 +48,116 @@ class Cooling(eqx.Module):
         return jnp.clip((self.end - step) / (self.end - self.start), 0, 1)
 
 
+@dataclasses.dataclass
+class Stopping:
+    """Keeps the last state that ties with the best, and stops once gains have long ceased."""
+
+    patience: int
+    kept: State
+    last_gain: int = 0
+    level: float = np.inf
+
+    def __call__(self, state: State, row: Row | None) -> bool:
+        if row is None:
+            return False
+        if row["loss"] < float(state.best.loss) + _TIE:
+            self.kept = state
+        if row["loss"] < self.level - _TIE / 2:
+            self.last_gain, self.level = int(row["step"]), row["loss"]
+        return bool(row["step"] >= self.patience + 1.3 * self.last_gain)
+
+
 class Trainer:
     """Holds a table on the device. Its shapes are rounded up, so like tables compile once."""
 
-    def __init__(self, tasks: TaskTable, basis: Basis, attention: bool) -> None:
-        self.tasks, self.basis, self.attention = tasks, basis, attention
+    def __init__(
+        self,
+        tasks: TaskTable,
+        basis: Basis,
+        attention: bool,
+        max_steps: int,
+        rng: np.random.Generator,
+    ) -> None:
+        self.tasks, self.basis, self.max_steps = tasks, basis, max_steps
         self.episode_rows = 8 if np.quantile(tasks.sizes, 0.9) <= 8 else 24
-        self._tickets = np.ceil(np.sqrt(tasks.sizes / np.median(tasks.sizes)) - 0.25).astype(int)
-        self._tickets = np.maximum(self._tickets, 1)
+        self._tickets = np.sqrt(tasks.sizes / np.median(tasks.sizes)).round().clip(1).astype(int)
         self._padded_basis = _padded_basis(basis)
-        cells = _round_up(tasks.table.shape[1], 8) - tasks.table.shape[1]
-        self._spare_rows = _round_up(len(tasks.y), 2**15) - len(tasks.y)
-        self._table = jnp.asarray(np.pad(tasks.table, ((0, self._spare_rows), (0, cells))), "f")
+        rows, cells = tasks.table.shape
+        self._spare_rows = _round_up(rows, 2**15) - rows
+        spare = (0, self._spare_rows), (0, _round_up(cells, 8) - cells)
+        self._table = jax.device_put(np.pad(tasks.table, spare))
+        self._head = draw_head(self._padded_basis, len(basis.source), attention, rng)
 
     def explore(
-        self, recipe: Recipe, training: TaskNumbers, held_out: TaskNumbers, steps: int, seed: int
+        self, recipe: Recipe, training: TaskNumbers, held_out: TaskNumbers, seed: int
     ) -> State:
-        """The state that did best on the held-out tasks, in at most ``steps`` steps."""
-        rng = np.random.default_rng(seed)
-        flow = self._flow(recipe, training, held_out, steps, steps + 1, rng)
-        objective, inputs = flow.objective, len(self.basis.source)
-        assert isinstance(objective, EpisodeLoss)
-        state = initial_state(flow, Measure.of(objective.draw_neurons(rng, inputs)), None, seed)
-        return self._run(flow, state, steps, patient=False)
+        """Train at a constant step size, for as long as it helps the held-out tasks."""
+        rng, steps = np.random.default_rng(seed), self.max_steps * 3 // 4
+        neurons = draw_neurons(self._padded_basis, len(self.basis.source), rng)
+        flow = self._flow(recipe._replace(price=0), training, held_out, steps, steps + 1)
+        state = initial_state(flow, Measure.of(neurons), None, seed)
+        stopping = Stopping(self.max_steps // 6, state)
+        state = _follow(flow, state, min(steps, recipe.free_steps), _CHECK_EVERY, stopping)
+        flow = self._flow(recipe, training, held_out, steps, steps + 1)
+        _follow(flow, state, steps, _CHECK_EVERY, stopping)
+        return stopping.kept
 
-    def _run(self, flow: Flow, state: State, steps: int, patient: bool) -> State:
-        best = [state]
-
-        def watch(state: State, row: Row | None) -> bool:
-            if row is not None and row["step"] == int(state.best.step):
-                best[0] = state
-            return not patient and int(state.step) > 200 + 1.3 * int(state.best.step)
-
-        (result,) = drive(
-            [Runner(flow, state, steps=steps, record_every=_CHECK_EVERY, callback=watch)]
-        )
-        return result.state if patient else best[0]
-
-    def cool(self, recipe: Recipe, state: State, training: TaskNumbers, steps: int) -> Member:
-        """Go on from ``state`` for ``steps`` steps, while the step size falls to zero."""
+    def cool(self, recipe: Recipe, state: State, training: TaskNumbers) -> Member:
+        """Go on from ``state`` with these tasks, while the step size falls to zero."""
         start = int(state.step)
-        rng = np.random.default_rng(start)
-        flow = self._flow(recipe, training, training, start, start + steps, rng)
-        (result,) = drive([Runner(flow, state, steps=start + steps, record_every=start + steps)])
+        end = min(self.max_steps, start + max(start // 3, 100))
+        flow = self._flow(recipe, training, training, start, end)
+        state = _follow(flow, state, end, end, None)
         assert isinstance(flow.objective, EpisodeLoss)
-        parameters = flow.objective.exported(result.measure, result.head, self.basis)
-        return Member(parameters, Warp.fit(self.tasks.y, recipe.knee))
+        parameters = flow.objective.exported(state.measure, state.head, self.basis)
+        member = Member(parameters, Warp.fit(self.tasks.y, recipe.knee))
+        table, y, present = self.tasks.padded(training[:_EXEMPLARS], _EXEMPLAR_ROWS)
+        return member.remembering(self.basis.expand(table), y, present)
 
     def _flow(
-        self,
-        recipe: Recipe,
-        training: TaskNumbers,
-        held_out: TaskNumbers,
-        cool_from: int,
-        cool_until: int,
-        rng: np.random.Generator,
+        self, recipe: Recipe, training: TaskNumbers, held_out: TaskNumbers, cool: int, end: int
     ) -> Flow:
-        rows = self.tasks.sizes[training].sum()
+        sizes = self.tasks.sizes[training]
+        # Every row tells about the mean, but the covariance learns from one episode a task.
+        evidence = np.sqrt(1.0 * sizes.sum() * np.minimum(sizes, self.episode_rows).sum())
+        settings = recipe.network, recipe.ramps, recipe.deep, recipe.price / evidence
         z = Warp.fit(self.tasks.y, recipe.knee).forward(self.tasks.y)
-        gains = recipe.network, recipe.ramps, recipe.deep
-        settings = (
-            *gains,
-            recipe.sparsity / np.sqrt(rows),
-            recipe.decay / rows,
-            len(self.basis.source),
-        )
         objective = EpisodeLoss(
             basis=self._padded_basis,
             table=self._table,
-            z=jnp.asarray(np.pad(z, (0, self._spare_rows)).astype("f")),
-            training=self._pool(training, rng),
-            held_out=self._pool(held_out, rng),
+            z=jax.device_put(np.pad(z, (0, self._spare_rows)).astype("f")),
+            training=self._pool(training),
+            held_out=self._pool(held_out),
             settings=Settings(*(np.asarray(value, "f") for value in settings)),
+            first_head=self._head,
             episode_rows=self.episode_rows,
-            attention=self.attention,
         )
-        cooling = Cooling(np.asarray(float(cool_from)), np.asarray(float(cool_until)))
+        cooling = Cooling(np.asarray(float(cool)), np.asarray(float(end)))
         return Flow(objective, Adam(_STEP_SIZE, schedule=cooling))
 
-    def _pool(self, tasks: TaskNumbers, rng: np.random.Generator) -> Pool:
-        tickets = rng.permutation(np.repeat(tasks, self._tickets[tasks]))
+    def _pool(self, tasks: TaskNumbers) -> Pool:
+        tickets = np.random.default_rng(0).permutation(np.repeat(tasks, self._tickets[tasks]))
         padded = np.resize(tickets, _round_up(self._tickets.sum(), 4096))
         starts, sizes = self.tasks.starts[padded], self.tasks.sizes[padded]
-        return Pool(jnp.asarray(starts), jnp.asarray(sizes), jnp.asarray(np.asarray(len(tickets))))
+        return jax.device_put(Pool(starts, sizes, np.asarray(len(tickets))))
+
+
+def _follow(flow: Flow, state: State, end: int, every: int, stopping: Stopping | None) -> State:
+    (result,) = drive([Runner(flow, state, steps=end, record_every=every, callback=stopping)])
+    return result.state
 
 
 def _round_up(count: int, multiple: int) -> int:
-    return max(1, -(-count // multiple)) * multiple
+    return max(1, -(-int(count) // multiple)) * multiple
 
 
 def _padded_basis(basis: Basis) -> Basis:
     """Further inputs that are always zero: a level that never occurs, and flat ramps."""
     plain = _round_up(len(basis.source), 8) - len(basis.source)
-    ramps = 64 - len(basis.ramp_source)
-    fill = {"is_level": True, "level": np.inf}
-    parts = {
-        name: np.pad(
-            part, (0, ramps if "ramp" in name else plain), constant_values=fill.get(name, 0)
-        )
-        for name, part in basis._asdict().items()
-    }
-    return Basis(
-        **{n: part.astype("f") if part.dtype == float else part for n, part in parts.items()}
-    )
+    parts = {}
+    for name, part in basis._asdict().items():
+        spare = RAMPS - len(part) if name.startswith("ramp") else plain
+        fill = {"is_level": True, "level": np.inf}.get(name, 0)
+        padded = np.pad(part, (0, spare), constant_values=fill)
+        parts[name] = padded.astype("f") if part.dtype == float else padded
+    return Basis(**parts)

@@ -1,0 +1,65 @@
+"""From candidates' forecasts of held-out rows to weights and calibrated intervals."""
+
+import numpy as np
+import scipy.optimize
+import scipy.stats
+from jaxtyping import Float
+
+from measureflow.fewshot.ensemble import Calibration, Forecasts, PerRow
+
+Weights = Float[np.ndarray, " candidates"]
+
+_LEAST_WEIGHT = 0.05
+_EVENNESS = 0.01
+
+
+def weigh(forecasts: Forecasts, y: PerRow, most: int) -> Weights:
+    """The blend of at most ``most`` candidates with the least error, each context size alike."""
+    errors, sizes = forecasts.means - y, forecasts.context_rows
+    products = np.zeros((len(errors), len(errors)))
+    for size in np.unique(sizes):
+        at_size = errors[:, sizes == size]
+        product = at_size @ at_size.T
+        products += product / (product.diagonal().min() + 1e-200)
+    # A little ridge spreads the weight among candidates that the trial cannot tell apart.
+    products += np.eye(len(errors)) * (_EVENNESS * products.diagonal().min() + 1e-12)
+    kept = np.arange(len(errors))
+    while True:
+        chosen = least_on_simplex(products[np.ix_(kept, kept)])
+        if len(kept) <= most and chosen.min() >= _LEAST_WEIGHT:
+            return np.bincount(kept, chosen, len(errors))
+        kept = np.delete(kept, np.argmin(chosen))
+
+
+def least_on_simplex(matrix: Float[np.ndarray, "candidates candidates"]) -> Weights:
+    """The weights, none negative and of sum one, that minimise ``w @ matrix @ w``."""
+    scale = np.sqrt(matrix.diagonal())
+    values, vectors = np.linalg.eigh(matrix / np.outer(scale, scale))
+    root = (vectors * np.sqrt(values.clip(0))).T
+    # With the sum as one more residual, the non-negative solution is the answer up to a factor.
+    system = np.vstack([root, scale.min() / scale])
+    weights = scipy.optimize.nnls(system, np.append(np.zeros(len(root)), 1))[0] / scale
+    return weights / weights.sum()
+
+
+def seats(weights: Weights, count: int, copies: int) -> list[tuple[int, float]]:
+    """Candidates and their shares. Spare seats go to the heaviest, for copies from other folds."""
+    held = (weights > 0).astype(int)
+    for _ in range(count - held.sum()):
+        claim = weights / (held + 1) * (held < copies)
+        held[np.argmax(claim)] += claim.max() > 0
+    return [(int(i), weights[i] / held[i]) for i in np.repeat(np.arange(len(held)), held)]
+
+
+def calibrate(forecasts: Forecasts, weights: Weights, y: PerRow, tasks: int) -> Calibration:
+    """Make 90% intervals cover 90% of held-out rows, and find how large a misfit is unusual."""
+    mean, variance, misfit = forecasts.blend(weights)
+    scores, sizes = np.abs(y - mean) / np.sqrt(variance), np.unique(forecasts.context_rows)
+    factors, limits = [], []
+    for size in sizes:
+        at_size = forecasts.context_rows == size
+        factors.append(np.quantile(scores[at_size], 0.9) / scipy.stats.norm.ppf(0.95))
+        by_chance = scipy.stats.chi2.isf(1e-3, max(size, 1)) / max(size, 1)
+        limits.append(max(np.quantile(misfit[at_size], 0.99), by_chance))
+    trust = tasks / (tasks + 4)
+    return Calibration(sizes.astype(float), np.clip(factors, 0.1, 10) ** trust, np.array(limits))
