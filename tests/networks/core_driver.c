@@ -41,6 +41,12 @@ int main(void) {
     still.own.inner_tangent = still.own.outer_tangent = NULL;
     still.other.inner_tangent = still.other.outer_tangent = NULL;
     run(still, 0), run(still, 1), run(moving, 1);
+    // Again, reading the hidden layer that the other side's forward pass has kept.
+    Layer forward = still;
+    forward.own = still.other, forward.other = still.own;
+    forward.keep = malloc(ceil_div(c.own, CHUNK) * CHUNK * c.other * sizeof(real));
+    still.kept = moving.kept = forward.keep;
+    run(forward, 0), run(still, 1), run(moving, 1);
     real *draws = malloc((c.draws + 1) * sizeof(real));
     normal_draws((uint32_t[]){0, 7}, 0, c.draws, draws);
     fwrite(draws, sizeof(real), c.draws, stdout);

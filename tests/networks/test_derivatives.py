@@ -12,10 +12,17 @@ from measureflow.networks.activations import ACTIVATIONS
 pytestmark = pytest.mark.usefixtures("float64")
 
 
-def draw(seed, d=5):
+def draw(seed, samples=23):
     random = np.random.default_rng(seed)
-    shapes = {"a": (19, 2), "w": (19, d), "b": (19,), "weights": (19,), "x": (23, d), "head": (2,)}
-    return {name: random.normal(size=shape) / d**0.25 for name, shape in shapes.items()}
+    shapes = {
+        "a": (19, 2),
+        "w": (19, 5),
+        "b": (19,),
+        "weights": (19,),
+        "x": (samples, 5),
+        "head": (2,),
+    }
+    return {name: random.normal(size=shape) / 1.5 for name, shape in shapes.items()}
 
 
 def dense(activation):
@@ -26,7 +33,7 @@ def dense(activation):
     return network
 
 
-def derivative(network, modes, d=5):
+def derivative(network, modes, samples=23):
     """Each mode is "jvp" or "grad", then the arrays that move. The first is applied first."""
 
     def loss(p):
@@ -46,8 +53,8 @@ def derivative(network, modes, d=5):
         return slope
 
     for seed, (mode, *names) in enumerate(map(str.split, modes), start=1):
-        loss = differentiate(loss, mode, names, draw(seed, d))
-    return float(jax.jit(loss)(draw(0, d)))
+        loss = differentiate(loss, mode, names, draw(seed, samples))
+    return float(jax.jit(loss)(draw(0, samples)))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -78,10 +85,10 @@ def test_any_nesting(modes, fused):
     assert derivative(Network("tanh", fused), modes) == pytest.approx(wanted, rel=1e-11)
 
 
-@pytest.mark.parametrize("modes", [["grad", "jvp"], ["grad w", "grad w", "jvp"]], ids=", ".join)
-def test_kept_pre_activations_are_not_differentiated_twice(modes, fused):
-    wanted = derivative(dense("tanh"), modes, d=130)
-    assert derivative(Network("tanh", fused), modes, d=130) == pytest.approx(wanted, rel=1e-11)
+def test_hessian_product_when_the_hidden_layer_is_too_large_to_keep(fused):
+    wanted = derivative(dense("tanh"), ["grad", "jvp"], samples=30_000)
+    got = derivative(Network("tanh", fused), ["grad", "jvp"], samples=30_000)
+    assert got == pytest.approx(wanted, rel=1e-11)
 
 
 @pytest.mark.parametrize(

@@ -67,9 +67,10 @@ def test_double_precision(jets, activation, fused, float64):
         (1, 1, 1, 1),
         (3, 2100, 2, 1),  # few neurons: the samples are cut into parts
         (30_011, 2, 3, 2),
-        (64, 48, 16, 6),  # exactly one tile
+        (64, 64, 16, 6),  # exactly one tile
         (65, 49, 17, 7),
-        (130, 601, 1031, 1),  # long inputs: the pre-activations are kept
+        (130, 601, 1031, 1),
+        (1031, 1033, 3, 2),  # too large for the hidden layer to be kept
         (97, 101, 13, 64),
     ],
     ids=str,

@@ -52,7 +52,8 @@ def closed_forms(jet, arrays):
     value, slope, curvature = jet(u @ v.T)
     gain, dz, dgain = p @ q.T, du @ v.T + u @ dv.T, dp @ q.T + p @ dq.T
     inner_tangent = (curvature * dz * gain + slope * dgain) @ v + (slope * gain) @ dv
-    return value @ q, (slope * gain) @ v, value @ q, inner_tangent, (slope * dz) @ q + value @ dq
+    backward = (slope * gain) @ v, value @ q, inner_tangent, (slope * dz) @ q + value @ dq
+    return value @ q, *backward, value.T @ p, *backward
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -76,7 +76,7 @@ def _compiler() -> list[str]:
     chosen = shlex.split(os.environ.get("CC", ""))
     for name in chosen[:1] or ("cc", "gcc", "clang"):
         if path := shutil.which(name):
-            native = _X86_FLAGS if platform.machine() == "x86_64" else ()
+            native = list(_X86_FLAGS) if platform.machine() == "x86_64" else []
             if any(flag.startswith("-march=") for flag in chosen):
                 native = native[1:]
             return [path, *chosen[1:], *FLAGS, *native]

@@ -58,7 +58,7 @@ def gaussian_moment(
     if activation != "sigmoid":
         return moment
     means = [jnp.sum(m.weights[:, None] * m.particles["a"], 0) / 2 for m in (left, right or left)]
-    return moment + jnp.outer(*means)
+    return moment + jnp.outer(means[0], means[1])
 
 
 def _moment(activation: str, kernel: Kernel, left: Measure, right: Measure | None) -> Array:

@@ -27,14 +27,14 @@ KERNEL_ACTIVATIONS = (
 """In the order of ``enum activation`` in kernel/activations.h."""
 
 _NEURONS, _SAMPLES = ("w", "a"), ("x", "g")
-_BLOCK, _FEWEST_TASKS, _SHORTEST_PART = 64, 16, 256
-# From this input length, computing z again in the backward pass costs more than storing it.
-_LONG_INPUT, _MOST_KEPT = 128, 2**24
+_CHUNK, _FEWEST_TASKS, _SHORTEST_PART = 64, 16, 256
+_CACHE_BYTES, _LONG_INPUT, _MOST_KEPT_BYTES = 2**22, 128, 2**26
 
 Arrays = dict[str, Array]
 """Some of ``a``, ``w``, ``x`` and ``g``, or tangents or gradients of them.
 
-There may also be ``z = x @ w.T``, which only saves work. It has no tangent: ``x`` and ``w`` do.
+There may also be ``z``, the hidden layer in the kernel's own layout. It only saves work, so its
+tangent is ignored: ``x`` and ``w`` carry it.
 """
 
 Names = tuple[str, ...]
@@ -73,7 +73,7 @@ def _gradient_jvp(
     activation: Nonlinearity, wanted: Names, primals: tuple[Arrays], tangents: tuple[Arrays]
 ) -> tuple[Arrays, Arrays]:
     (at,), along = primals, _nonzero(tangents[0])
-    keep = wanted == ("g",) and _worth_keeping(at)
+    keep = wanted == ("g",) and "w" in along and _worth_keeping(at)
     results = _gradient(activation, (*wanted, "z") if keep else wanted, at)
     gradient = {name: results[name] for name in wanted if name != "z"}
     kept = {"z": results["z"]} if "z" in results else {}
@@ -134,8 +134,10 @@ def _nonzero(tangents: Arrays) -> Arrays:
 
 
 def _worth_keeping(at: Arrays) -> bool:
+    """Whether the backward pass should read the hidden layer, rather than compute it again."""
     samples, input_dim = at["x"].shape
-    return input_dim >= _LONG_INPUT and samples * len(at["w"]) <= _MOST_KEPT
+    most = _CACHE_BYTES if input_dim < _LONG_INPUT else _MOST_KEPT_BYTES
+    return samples * len(at["w"]) * at["x"].dtype.itemsize <= most
 
 
 def _partial_jvp(
@@ -165,7 +167,7 @@ def _call_kernel(activation: str, wanted: Names, at: Arrays, along: Arrays) -> A
         ]
         inputs.append(at.get("z") if own == _NEURONS else None)
         shapes = {own[i]: (parts, count, at[other[i]].shape[1]) for i in range(2)}
-        shapes["z"] = (1, count, other_count)
+        shapes["z"] = (1, math.ceil(other_count / _CHUNK), count * _CHUNK)
         present = [array is not None for array in inputs] + [name in wanted for name in shapes]
         outputs = jax.ffi.ffi_call(
             target("layer", 8 * dtype.itemsize),
@@ -186,4 +188,4 @@ def _parts(own: int, other: int) -> int:
 
     It depends on the sizes alone, never on the threads, because it sets the order of summation.
     """
-    return max(1, min(_FEWEST_TASKS // math.ceil(own / _BLOCK), other // _SHORTEST_PART))
+    return max(1, min(_FEWEST_TASKS // math.ceil(own / _CHUNK), other // _SHORTEST_PART))

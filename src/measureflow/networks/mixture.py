@@ -25,7 +25,8 @@ SHARES = np.array(
 )
 
 Table = Float[Array, "left right"]
-Left, Right = Float[Array, "left 1"], Float[Array, "1 right"]
+Left = Float[Array, "left 1"]
+Right = Float[Array, "1 right"]
 
 
 @jax.custom_jvp

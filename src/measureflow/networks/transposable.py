@@ -62,7 +62,8 @@ def sealed(function: Callable[[], PyTree[Array]]) -> PyTree[Array]:
     like = jax.eval_shape(function)
 
     def backward(cotangent: PyTree[Array]) -> Array:
-        return sum(jax.tree.leaves(jax.tree.map(jnp.vdot, cotangent, function())))[None]
+        products = jax.tree.map(jnp.vdot, cotangent, function())
+        return jax.tree.reduce(jnp.add, products)[None]
 
     def forward(scale: Array) -> PyTree[Array]:
         return jax.tree.map(lambda value: scale * value, function())

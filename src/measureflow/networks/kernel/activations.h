@@ -54,15 +54,23 @@ INLINE vec log_one_plus(vec e) {
   return s * POLYNOMIAL(LOG, s * s);
 }
 
-INLINE Jet sigmoid_jet(vec z) {
-  vec s = 1 / (1 + exp2_of(at_most(z * -LOG2_E, BIAS + 1))), slope = s - s * s;
+INLINE Jet sigmoid_from_value(vec s) {
+  vec slope = s - s * s;
   return (Jet){s, slope, slope * (1 - 2 * s)};
+}
+
+INLINE Jet sigmoid_jet(vec z) {
+  return sigmoid_from_value(1 / (1 + exp2_of(at_most(z * -LOG2_E, BIAS + 1))));
+}
+
+INLINE Jet tanh_from_value(vec t) {
+  vec slope = 1 - t * t;
+  return (Jet){t, slope, -2 * t * slope};
 }
 
 INLINE Jet tanh_jet(vec z) {
   vec m = exp2_minus_one(at_least(magnitude(z) * (-2 * LOG2_E), -BIAS));
-  vec t = with_sign_of(m / (m + 2), z), slope = 1 - t * t;
-  return (Jet){t, slope, -2 * t * slope};
+  return tanh_from_value(with_sign_of(m / (m + 2), z));
 }
 
 INLINE Jet erf_jet(vec z) {

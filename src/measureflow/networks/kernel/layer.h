@@ -1,4 +1,4 @@
-// Derivatives of S = sum_ij (p_j . q_i) activation(u_j . v_i), with no hidden layer in memory.
+// Derivatives of S = sum_ij (p_j . q_i) activation(u_j . v_i), a tile at a time.
 //
 // S is symmetric in its two sides: the neurons, with inner vectors w and outer vectors a, and the
 // samples, with inner vectors x and outer vectors g. So one routine serves every pass. It gives the
@@ -11,7 +11,7 @@
 #include "activations.h"
 
 #define BLOCK (STRIP * LANES)  // members of the own side that are worked on together
-#define CHUNK 96  // members of the other side in a tile
+#define CHUNK 64  // members of the other side in a tile; _CHUNK in fused.py
 #define TILE ((CHUNK + 4) * STRIP)  // the spare rows keep the tiles out of each other's cache sets
 #define MAX_ROWS 6
 #define MAX_DEPTH 512  // of one product, so that the transposed block stays in the L2 cache
@@ -28,9 +28,11 @@ typedef struct {
   enum activation activation;
   int64_t parts;  // the other side is cut into this many runs, each with its own partial result
   real *inner_result, *outer_result;  // parts x own.count x size, or NULL if not wanted
-  // With long inner vectors it pays to keep u . v for the backward pass. Both are usually NULL.
-  real *keep;        // own.count x other.count, written
-  const real *kept;  // other.count x own.count, read
+  // A small hidden layer may be kept by the forward pass, for passes whose own side is its other.
+  // It is stored as chunks of neurons x samples x CHUNK: the activations if their derivatives
+  // follow from them, and otherwise u . v.
+  real *keep;
+  const real *kept;
 } Layer;
 
 // A matrix of scalars, which is broadcast against the lanes.
@@ -57,15 +59,19 @@ INLINE void multiply_rows(int rows, Scalars a, const vec *b, int64_t depth, vec 
 }
 
 // c (rows x BLOCK) = a (rows x depth) b (depth x BLOCK), plus the old c if `add`.
+// Meanwhile it fetches `rows` rows of the kept layer into the cache, from `ahead` if that is given.
 static __attribute__((noinline)) void multiply(int64_t rows, Scalars a, const vec *b,
-                                               int64_t depth, vec *c, int add) {
+                                               int64_t depth, vec *c, int add, const real *ahead) {
   for (; depth > MAX_DEPTH; depth -= MAX_DEPTH, add = 1) {
-    multiply(rows, a, b, MAX_DEPTH, c, add);
+    multiply(rows, a, b, MAX_DEPTH, c, add, NULL);
     a.data += MAX_DEPTH * a.depth_stride, b += MAX_DEPTH * STRIP;
   }
   while (rows > 0) {
     // Two middling groups at the end run faster than a full one and a thin one.
     int group = rows >= 2 * MAX_ROWS ? MAX_ROWS : rows > MAX_ROWS ? (rows + 1) / 2 : rows;
+    if (ahead)
+      for (const real *end = ahead + group * CHUNK; ahead < end; ahead += 64 / sizeof(real))
+        __builtin_prefetch(ahead, 0, 2);
     switch (group) {
       case 1: multiply_rows(1, a, b, depth, c, add); break;
       case 2: multiply_rows(2, a, b, depth, c, add); break;
@@ -89,42 +95,61 @@ typedef struct {
 // The flags say what is wanted besides the values.
 enum order { VALUES = 0, GAINS = 1, TANGENTS = 2, GAINS_AND_TANGENTS = 3 };
 
-INLINE void activate_as(Jet jet(vec), enum order order, Tiles *tiles, int64_t count) {
-  for (int64_t row = 0; row < count; row += STRIP)
+typedef struct {
+  enum order order;
+  int64_t rows;
+  const real *kept;  // read in place of the tile of z, unless NULL
+} Pass;
+
+INLINE void activate_as(Jet jet(vec), enum order order, Pass pass, Tiles *tiles) {
+  const real *source = pass.kept ? pass.kept : (real *)tiles->z;
+  const int64_t stride = pass.kept ? CHUNK : BLOCK;
+  for (int64_t first = 0; first < pass.rows * STRIP; first += STRIP, source += stride) {
+    vec *z = tiles->z + first, *dz = tiles->z_tangent + first, given[STRIP];
+    vec *gain = tiles->gain + first, *dgain = tiles->gain_tangent + first;
+    UNROLLED for (int s = 0; s < STRIP; s++) memcpy(&given[s], source + s * LANES, sizeof(vec));
     UNROLLED for (int s = 0; s < STRIP; s++) {
-      vec *z = tiles->z + row + s, *dz = tiles->z_tangent + row + s;
-      vec *gain = tiles->gain + row + s, *dgain = tiles->gain_tangent + row + s;
-      const Jet at = jet(*z);
-      *z = at.value;
-      if (order == GAINS_AND_TANGENTS) *dgain = at.slope * *dgain + at.curvature * *dz * *gain;
-      if (order & GAINS) *gain *= at.slope;
-      if (order & TANGENTS) *dz *= at.slope;
+      const Jet at = jet(given[s]);
+      z[s] = at.value;
+      if (order == GAINS_AND_TANGENTS)
+        dgain[s] = at.slope * dgain[s] + at.curvature * dz[s] * gain[s];
+      if (order & GAINS) gain[s] *= at.slope;
+      if (order & TANGENTS) dz[s] *= at.slope;
     }
-}
-
-INLINE void activate_with(Jet jet(vec), enum order order, Tiles *tiles, int64_t count) {
-  switch (order) {
-    case VALUES: activate_as(jet, VALUES, tiles, count); break;
-    case GAINS: activate_as(jet, GAINS, tiles, count); break;
-    case TANGENTS: activate_as(jet, TANGENTS, tiles, count); break;
-    default: activate_as(jet, GAINS_AND_TANGENTS, tiles, count);
   }
 }
 
-static void activate(enum activation activation, enum order order, Tiles *tiles, int64_t count) {
+INLINE void activate_with(Jet jet(vec), Pass pass, Tiles *tiles) {
+  switch (pass.order) {
+    case VALUES: activate_as(jet, VALUES, pass, tiles); break;
+    case GAINS: activate_as(jet, GAINS, pass, tiles); break;
+    case TANGENTS: activate_as(jet, TANGENTS, pass, tiles); break;
+    default: activate_as(jet, GAINS_AND_TANGENTS, pass, tiles);
+  }
+}
+
+static void activate(enum activation activation, Pass pass, Tiles *tiles) {
   switch (activation) {
-    case SIGMOID: activate_with(sigmoid_jet, order, tiles, count); break;
-    case TANH: activate_with(tanh_jet, order, tiles, count); break;
-    case ERF: activate_with(erf_jet, order, tiles, count); break;
-    case RELU: activate_with(relu_jet, order, tiles, count); break;
-    case SOFTPLUS: activate_with(softplus_jet, order, tiles, count); break;
-    case ARCSINE: activate_with(arcsine_jet, order, tiles, count); break;
-    case ARC_COSINE: activate_with(arc_cosine_jet, order, tiles, count); break;
-    case EXP: activate_with(exp_jet, order, tiles, count); break;
-    case SIN_PLUS_COS:
-      reduce_large_angles(tiles->z, count);
-      activate_with(sin_plus_cos_jet, order, tiles, count);
+    case SIGMOID:
+      if (pass.kept) activate_with(sigmoid_from_value, pass, tiles);
+      else activate_with(sigmoid_jet, pass, tiles);
+      break;
+    case TANH:
+      if (pass.kept) activate_with(tanh_from_value, pass, tiles);
+      else activate_with(tanh_jet, pass, tiles);
+      break;
+    case ERF: activate_with(erf_jet, pass, tiles); break;
+    case RELU: activate_with(relu_jet, pass, tiles); break;
+    case SOFTPLUS: activate_with(softplus_jet, pass, tiles); break;
+    case SIN_PLUS_COS: activate_with(sin_plus_cos_jet, pass, tiles); break;
+    case ARCSINE: activate_with(arcsine_jet, pass, tiles); break;
+    case ARC_COSINE: activate_with(arc_cosine_jet, pass, tiles); break;
+    case EXP: activate_with(exp_jet, pass, tiles);
   }
+}
+
+static int keeps_values(enum activation activation) {
+  return activation == SIGMOID || activation == TANH;
 }
 
 // What the inner vectors, or the outer ones, need while a block is worked on.
@@ -143,14 +168,15 @@ static const vec *to_lanes(const real *rows, int64_t first, int64_t count, int64
 }
 
 // The dot products of a chunk's vectors with the block's, and their tangents. Either may be NULL.
-static void pair_up(const Vectors *v, int64_t first, int64_t count, vec *dots, vec *tangents) {
+static void pair_up(const Vectors *v, int64_t first, int64_t count, vec *dots, vec *tangents,
+                    const real *ahead) {
   Scalars other = {v->other + first * v->size, v->size, 1};
-  if (dots) multiply(count, other, v->own, v->size, dots, 0);
+  if (dots) multiply(count, other, v->own, v->size, dots, 0, ahead);
   if (!tangents) return;
-  if (v->own_tangent) multiply(count, other, v->own_tangent, v->size, tangents, 0);
+  if (v->own_tangent) multiply(count, other, v->own_tangent, v->size, tangents, 0, NULL);
   if (v->other_tangent) {
     other.data = v->other_tangent + first * v->size;
-    multiply(count, other, v->own, v->size, tangents, v->own_tangent != NULL);
+    multiply(count, other, v->own, v->size, tangents, v->own_tangent != NULL, NULL);
   }
   if (!v->own_tangent && !v->other_tangent) memset(tangents, 0, count * STRIP * sizeof(vec));
 }
@@ -159,17 +185,16 @@ static void pair_up(const Vectors *v, int64_t first, int64_t count, vec *dots, v
 static void gather(const Vectors *v, int64_t first, int64_t count, const vec *tile,
                    const vec *tangents) {
   Scalars other = {v->other + first * v->size, 1, v->size};
-  multiply(v->size, other, tangents ? tangents : tile, count, v->sums, 1);
+  multiply(v->size, other, tangents ? tangents : tile, count, v->sums, 1, NULL);
   if (tangents && v->other_tangent) {
     other.data = v->other_tangent + first * v->size;
-    multiply(v->size, other, tile, count, v->sums, 1);
+    multiply(v->size, other, tile, count, v->sums, 1, NULL);
   }
 }
 
-static void recall(const real *kept, int64_t stride, int64_t rows, int64_t count, vec *tile) {
-  if (count < BLOCK) memset(tile, 0, rows * STRIP * sizeof(vec));
-  for (int64_t row = 0; row < rows; row++)
-    memcpy(tile + row * STRIP, kept + row * stride, count * sizeof(real));
+static void keep_tile(const vec *tile, int64_t rows, int64_t count, real *to) {
+  if (rows < CHUNK) memset(to, 0, count * CHUNK * sizeof(real));
+  transpose((const real *)tile, BLOCK, to, CHUNK, rows, count);
 }
 
 static int64_t layer_tasks(const Layer *layer) {
@@ -204,17 +229,21 @@ static void layer_task(const Layer *layer, int64_t task, void *scratch) {
   vec *z_tangent = tangents ? tiles->z_tangent : NULL;
   vec *gain_tangent = tangents ? tiles->gain_tangent : NULL;
 
-  const int64_t end = other.count * (part + 1) / layer->parts;
-  for (int64_t start = other.count * part / layer->parts; start < end; start += CHUNK) {
-    const int64_t rows = smaller(CHUNK, end - start);
-    pair_up(&inner, start, rows, layer->kept ? NULL : tiles->z, z_tangent);
+  const int64_t chunks = ceil_div(other.count, CHUNK), end = chunks * (part + 1) / layer->parts;
+  for (int64_t chunk = chunks * part / layer->parts; chunk < end; chunk++) {
+    const int64_t start = chunk * CHUNK, rows = smaller(CHUNK, other.count - start);
+    real *keep = layer->keep ? layer->keep + (chunk * own.count + first) * CHUNK : NULL;
+    const real *kept = NULL, *next_kept = NULL;
     if (layer->kept)
-      recall(layer->kept + start * own.count + first, own.count, rows, count, tiles->z);
-    if (layer->keep)
-      transpose((real *)tiles->z, BLOCK, layer->keep + first * other.count + start, other.count,
-                rows, count);
-    if (layer->inner_result) pair_up(&outer, start, rows, tiles->gain, gain_tangent);
-    activate(layer->activation, order, tiles, rows * STRIP);
+      kept = layer->kept + (first / CHUNK * other.count + start) * CHUNK + first % CHUNK;
+    if (kept && chunk + 1 < end) next_kept = kept + CHUNK * CHUNK;
+
+    pair_up(&inner, start, rows, kept ? NULL : tiles->z, z_tangent, keep);
+    if (layer->inner_result) pair_up(&outer, start, rows, tiles->gain, gain_tangent, next_kept);
+    if (layer->activation == SIN_PLUS_COS && !kept) reduce_large_angles(tiles->z, rows * STRIP);
+    if (keep && !keeps_values(layer->activation)) keep_tile(tiles->z, rows, count, keep);
+    activate(layer->activation, (Pass){order, rows, kept}, tiles);
+    if (keep && keeps_values(layer->activation)) keep_tile(tiles->z, rows, count, keep);
     if (layer->outer_result) gather(&outer, start, rows, tiles->z, z_tangent);
     if (layer->inner_result) gather(&inner, start, rows, tiles->gain, gain_tangent);
   }

@@ -20,19 +20,33 @@ typedef void Task(const void *job, int64_t index, void *scratch);
 typedef struct {
   Task *task;
   const void *job;
-  int64_t count, scratch_bytes;
+  int64_t count, scratch_bytes, threads;
   fenv_t rounding;
-  _Atomic int64_t next, finished, holders;
+  _Atomic int64_t helpers, finished, holders;
+  // Each thread starts on a share of its own, so that from call to call it meets the same data in
+  // its cache, and then helps with the others. These count the tasks taken from each share.
+  _Atomic int64_t taken[];
 } Loop;
 
-static void work_on(Loop *loop) {
-  void *scratch;
-  if (loop->next >= loop->count || posix_memalign(&scratch, 64, loop->scratch_bytes + 64)) return;
+static int64_t share_start(const Loop *loop, int64_t share) {
+  return loop->count * share / loop->threads;
+}
+
+static void work_on(Loop *loop, int64_t thread, void *scratch) {
   int64_t done = 0;
-  for (int64_t index; (index = loop->next++) < loop->count; done++)
-    loop->task(loop->job, index, scratch);
+  for (int64_t turn = 0; turn < loop->threads; turn++) {
+    const int64_t share = (thread + turn) % loop->threads;
+    const int64_t start = share_start(loop, share), end = share_start(loop, share + 1);
+    for (int64_t index; (index = start + loop->taken[share]++) < end; done++)
+      loop->task(loop->job, index, scratch);
+  }
   loop->finished += done;
   free(scratch);
+}
+
+static void *new_scratch(int64_t bytes) {
+  void *scratch;
+  return posix_memalign(&scratch, 64, bytes + 64) ? NULL : scratch;
 }
 
 static void release(Loop *loop) {
@@ -44,7 +58,8 @@ static void help(void *data) {
   fenv_t own;  // Threads must agree on flushing tiny numbers to zero, or the bits would vary.
   fegetenv(&own);
   fesetenv(&loop->rounding);
-  work_on(loop);
+  void *scratch = new_scratch(loop->scratch_bytes);
+  if (scratch) work_on(loop, ++loop->helpers, scratch);
   fesetenv(&own);
   release(loop);
 }
@@ -65,22 +80,26 @@ static int64_t pool_size(const XLA_FFI_CallFrame *frame) {
 // Runs tasks 0 to count - 1, which do `work` multiply-adds in all. False if memory ran out.
 static int parallel_for(const XLA_FFI_CallFrame *frame, Task *task, const void *job, int64_t count,
                         int64_t scratch_bytes, double work) {
-  Loop *loop = malloc(sizeof *loop);
-  if (!loop) return 0;
-  *loop = (Loop){.task = task, .job = job, .count = count, .scratch_bytes = scratch_bytes};
+  int64_t threads = smaller(smaller(pool_size(frame), count), work / WORK_PER_THREAD);
+  if (threads < 1) threads = 1;
+  Loop *loop = calloc(1, sizeof *loop + threads * sizeof *loop->taken);
+  void *scratch = new_scratch(scratch_bytes);
+  if (!loop || !scratch) {
+    free(loop), free(scratch);
+    return 0;
+  }
+  loop->task = task, loop->job = job, loop->count = count, loop->threads = threads;
+  loop->scratch_bytes = scratch_bytes;
   loop->holders = 1;
   fegetenv(&loop->rounding);
-  const int64_t threads = smaller(smaller(pool_size(frame), count), work / WORK_PER_THREAD);
   for (int64_t helper = 1; helper < threads; helper++) {
     XLA_FFI_ThreadPool_Schedule_Args args = {XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, NULL,
                                              frame->ctx, help, loop};
     loop->holders++;
     if (failed(frame->api, frame->api->XLA_FFI_ThreadPool_Schedule(&args))) loop->holders--;
   }
-  work_on(loop);
-  // If the caller got no scratch memory, it closes the loop and waits for the tasks under way.
-  const int64_t begun = smaller(atomic_exchange(&loop->next, count), count);
-  while (loop->finished < begun) sched_yield();
+  work_on(loop, 0, scratch);
+  while (loop->finished < count) sched_yield();
   release(loop);
-  return begun == count;
+  return 1;
 }
