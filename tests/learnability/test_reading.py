@@ -92,6 +92,7 @@ def test_an_error_points_at_the_place(typed, cause, culprit):
         ("z1 +", "at the end"),
         (None, "text or a SymPy"),
         ("x+" * 100_001, "characters"),
+        ("x+" * 40_001, "80,000 numbers"),
         ("(" * 101 + "x" + ")" * 101, "nested"),
         ("x" + "^1" * 5000, "nested"),
         (r"\frac{" * 5000, "nested"),
@@ -99,7 +100,7 @@ def test_an_error_points_at_the_place(typed, cause, culprit):
         ("+".join(f"z{i}" for i in range(201)), "201 variables"),
         ("*".join(f"z{i}^2" for i in range(30)), "50,000 terms"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_limits(typed, cause):
     with pytest.raises(InputError, match=cause):

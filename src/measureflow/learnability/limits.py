@@ -3,6 +3,7 @@
 from measureflow.errors import InputError
 
 MAX_CHARACTERS = 200_000
+MAX_TOKENS = 80_000
 MAX_NESTING = 100
 MAX_DEGREE = 64
 MAX_VARIABLES = 200

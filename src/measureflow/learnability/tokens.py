@@ -5,6 +5,7 @@ import unicodedata
 from typing import Literal, NamedTuple
 
 from measureflow.errors import InputError
+from measureflow.learnability.limits import MAX_TOKENS, TooLargeError
 
 
 class Token(NamedTuple):
@@ -103,6 +104,11 @@ def tokenise(text: str) -> list[Token]:
                 raise PlacedError("Write a mixed number as a fraction, such as 3/2.", start, place)
         elif kind != "space":
             tokens.append(Token("symbol", _SPELLED.get(str(kind), match[0]), start, place))
+        if len(tokens) > MAX_TOKENS:
+            raise TooLargeError(
+                f"The text has more than {MAX_TOKENS:,} numbers, variables and operators, which is "
+                "the limit. Write it with brackets, not multiplied out."
+            )
     _refuse_doubtful_names([token for token in tokens if token.kind == "variable"], calls)
     return [*tokens, Token("end", "", len(text), len(text))]
 
