@@ -102,7 +102,7 @@ class Encoder:
         return {c.column: tuple(filter(None, c.levels)) for c in self.cells if c.form == "level"}
 
     def compact(self, frame: pd.DataFrame, dtype: type = np.float64) -> Compact:
-        table = np.zeros((len(frame), max(len(self.cells), 1)), dtype)
+        table: Compact = np.zeros((len(frame), max(len(self.cells), 1)), dtype)
         for name, kind in self.kinds.items():
             values = _read(columns.find_column(frame, name), name, kind)
             for i, cell in enumerate(self.cells):

@@ -122,7 +122,7 @@ def canonical_order(rows: Context) -> Indices:
     """An order by task that does not depend on the order in which the rows came."""
     weights = np.sqrt(np.arange(2, rows.table.shape[1] + 2) + np.pi)
     tie_breaker = sum(column * weight for column, weight in zip(rows.table.T, weights, strict=True))
-    return np.lexsort((tie_breaker, rows.y, rows.tasks))
+    return np.lexsort((np.asarray(tie_breaker), rows.y, rows.tasks))
 
 
 def _batches(known: Indices, asked: Indices) -> Iterator[Indices]:

@@ -203,7 +203,7 @@ class FewShotRegressor(RegressorMixin, TransformerMixin, BaseEstimator):
         self.input_kinds_ = dict(self._encoder.kinds)
         self.input_levels_ = self._encoder.levels
         self.n_features_in_ = len(self.input_kinds_)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if facts["named"]:
             self.feature_names_in_ = np.array(list(self.input_kinds_), object)
         return self._take_context(context)

@@ -154,7 +154,7 @@ def _solve_through_landmarks(parameters: Parameters, context: Rows, residual: Ta
         missed = np.maximum(rows.amplitude**2 - _squares(extra), 0)
         return np.concatenate([rows.features, extra], -1), rows.noise + missed
 
-    precision, moment, total = 0.0, 0.0, 0.0
+    precision, moment, total = np.zeros(()), np.zeros(()), np.zeros(())
     for start in range(0, residual.shape[1], 4096):
         block = np.s_[:, start : start + 4096]
         features, noise = widen(Rows(*(part[block] for part in context)))

@@ -120,7 +120,7 @@ class EpisodeLoss(Objective):
         start, size, place = pool.starts[ticket], pool.sizes[ticket], np.arange(self.episode_rows)
         # Prime strides through shuffled rows draw without replacement, at no cost in task size.
         rows = start + (offset + place * jnp.asarray(_STRIDES)[stride % len(_STRIDES)]) % size
-        return Episodes(self.basis.expand(self.table[rows], jnp), self.z[rows], place < size)
+        return Episodes(self.basis.expand(self.table[rows], jnp), self.z[rows], size > place)
 
     def _describe(
         self, trained: Parameters, weights: Float[Array, " particles"], episodes: Episodes

@@ -60,7 +60,7 @@ class Stopping:
     def __call__(self, state: State, row: Row | None) -> bool:
         if row is None:
             return False
-        if row["loss"] < float(state.best.loss) + _TIE:
+        if row["loss"] < np.asarray(state.best.loss) + _TIE:
             self.kept = state
         if row["loss"] < self.level - _TIE / 2:
             self.last_gain, self.level = int(row["step"]), row["loss"]
@@ -139,7 +139,7 @@ class Trainer:
         tickets = np.random.default_rng(0).permutation(np.repeat(tasks, self._tickets[tasks]))
         padded = np.resize(tickets, _round_up(self._tickets.sum(), 4096))
         starts, sizes = self.tasks.starts[padded], self.tasks.sizes[padded]
-        return jax.device_put(Pool(starts, sizes, np.asarray(len(tickets))))
+        return Pool(*jax.device_put((starts, sizes, np.asarray(len(tickets)))))
 
 
 def _follow(flow: Flow, state: State, end: int, every: int, stopping: Stopping | None) -> State:

@@ -1,0 +1,189 @@
+"""The NumPy readouts and the JAX losses, against dense formulas and SciPy's densities."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.optimize
+import scipy.stats
+from jax.test_util import check_grads
+
+from measureflow.fewshot import likelihood, member, prior, stacking, variational
+from measureflow.fewshot.encoding import Inputs
+from measureflow.fewshot.member import Member
+from measureflow.fewshot.warp import Warp
+
+K = prior.NUM_FEATURES
+
+
+def random_member(seed=0, **changes):
+    rng = np.random.default_rng(seed)
+    parameters = {
+        "a": rng.normal(size=(20, prior.NUM_OUTPUTS)) / 15,
+        "w": rng.normal(size=(20, 2)),
+        "b": rng.normal(size=20),
+        "linear": rng.normal(size=(2, 3 + K)) / 5,
+        "bias": rng.normal(size=3 + K) / 5,
+        "log_slopes": np.array([-1.0, -2.0]),
+        "log_rates": np.array([-0.5, 0.0]),
+        "log_offset": -0.5,
+        "log_amplitude": -1.0,
+        "log_noise": -1.5,
+        "log_roughness": -2.0,
+        "log_rough_rate": -0.5,
+        "log_freedom": 1.0,
+    }
+    return Member(parameters | changes, Warp(0.0, 0.0, 1.0))
+
+
+def draw(tasks, rows, seed=1):
+    rng = np.random.default_rng(seed)
+    inputs = Inputs(rng.normal(size=(tasks, rows, 2)), np.zeros((tasks, rows, 0)))
+    return inputs, rng.normal(size=(tasks, rows))
+
+
+def part(inputs, rows):
+    return Inputs(*(array[:, rows] for array in inputs))
+
+
+def dense(model, inputs):
+    rows = model.rows(inputs)
+    gram = prior.covariance(model.parameters, rows, rows)[0] + np.diag(rows.noise[0])
+    return rows.mean[0], gram, prior.degrees_of_freedom(model.parameters)
+
+
+def density(mean, gram, freedom):
+    return scipy.stats.multivariate_t(mean, gram * (freedom - 2) / freedom, df=freedom)
+
+
+def last_row_moments(joint_density, known):
+    grid = np.sinh(np.linspace(-6, 6, 4001))
+    points = np.column_stack([np.tile(known, (len(grid), 1)), grid])
+    mass = joint_density(points) * np.gradient(grid)
+    mean = np.average(grid, weights=mass)
+    return mean, np.average((grid - mean) ** 2, weights=mass)
+
+
+@pytest.mark.parametrize("count", [0, 1, 7])
+def test_the_posterior_is_the_student_t_conditional(count):
+    model, (inputs, y) = random_member(), draw(1, count + 1)
+    posterior = model.condition(part(inputs, np.s_[:count]), y[:, :count])
+    got = posterior.predict(part(inputs, np.s_[count:]))
+    wanted = last_row_moments(density(*dense(model, inputs)).pdf, y[0, :count])
+    np.testing.assert_allclose(np.ravel(got), wanted, rtol=1e-4)
+
+
+def test_exemplars_give_the_conditional_of_their_mixture():
+    closeness, (inputs, y) = 0.9, draw(1, 6)
+    model = random_member().remembering(*draw(9, 30, seed=2), np.ones((9, 30), bool))
+    directions, coefficients, uncertainty = model.exemplars
+    mean, gram, freedom = dense(model, inputs)
+    leading = model.rows(inputs).features[0] @ directions
+    within = np.diag(uncertainty) + (1 - closeness**2) * coefficients.T @ coefficients / 9
+    gram = gram + leading @ (within - np.eye(K)) @ leading.T
+    parts = [density(mean + closeness * leading @ c, gram, freedom) for c in coefficients]
+    wanted = last_row_moments(lambda points: sum(p.pdf(points) for p in parts), y[0, :5])
+    close = dataclasses.replace(model, closeness=closeness)
+    got = close.condition(part(inputs, np.s_[:5]), y[:, :5]).predict(part(inputs, np.s_[5:]))
+    np.testing.assert_allclose(np.ravel(got), wanted, rtol=1e-4)
+
+
+def test_padding_rows_do_not_change_exemplars():
+    inputs, y = draw(20, 16)
+    present = np.tile(np.arange(16) < 10, (20, 1))
+    padded = random_member().remembering(inputs, y, present).exemplars
+    cut = random_member().remembering(part(inputs, np.s_[:10]), y[:, :10], present[:, :10])
+    np.testing.assert_allclose(abs(padded.coefficients), abs(cut.exemplars.coefficients), atol=1e-7)
+
+
+def test_landmarks_come_near_the_exact_posterior(monkeypatch):
+    model, (inputs, _) = random_member(log_roughness=-20.0), draw(1, 450)
+    y = np.sin(2 * inputs.plain).sum(-1)
+    context, query = (part(inputs, np.s_[:400]), y[:, :400]), part(inputs, np.s_[400:])
+    mean, variance = model.condition(*context).predict(query)
+    monkeypatch.setattr(member, "EXACT_ROWS", 250)
+    near_mean, near_variance = model.condition(*context).predict(query)
+    assert 0 < np.max(np.abs(near_mean - mean) / np.sqrt(variance)) < 0.2
+    np.testing.assert_allclose(near_variance, variance, rtol=0.1)
+
+
+def described(model, inputs, y, present):
+    rows = model.rows(inputs)
+    residual = np.where(present, y - rows.mean, 0)
+    return likelihood.Described(model.parameters, rows, residual, present)
+
+
+def test_the_loss_is_the_student_t_density_with_its_gradient(float64):
+    model, (inputs, y) = random_member(), draw(1, 8)
+    episodes = described(model, inputs, y, np.arange(8)[None] < 6)
+    wanted = -density(*dense(model, part(inputs, np.s_[:6]))).logpdf(y[0, :6]) / 6
+    assert likelihood.marginal_loss(episodes) == pytest.approx(wanted, rel=1e-9)
+
+    def loss(features, residual):
+        rows = episodes.rows._replace(features=features)
+        return likelihood.marginal_loss(episodes._replace(rows=rows, residual=residual))
+
+    check_grads(loss, (episodes.rows.features, episodes.residual), order=1, modes=["rev"])
+
+
+def test_the_held_out_score_is_the_error_of_the_predictions(float64):
+    model, (inputs, y) = random_member(), draw(1, 8)
+    squares = []
+    for count in (0, 2, 4, 7):
+        posterior = model.condition(part(inputs, np.s_[:count]), y[:, :count])
+        errors = posterior.predict(part(inputs, np.s_[count:]))[0] - y[:, count:]
+        squares.append(np.mean(errors**2) + prior.NOISE_FLOOR**2)
+    got = likelihood.log_error(described(model, inputs, y, np.ones((1, 8), bool)))
+    assert got == pytest.approx(np.log(squares).mean() / 2, rel=1e-7)
+
+
+def test_attention_is_an_entry_of_the_attention_product_in_training_and_prediction(float64):
+    matrix = np.random.default_rng(3).normal(size=(K, K))
+    model = random_member(attention=matrix, log_attention_error=np.array([-1.0, 0.0, 0.5]))
+    inputs, y = draw(1, 8)
+    rows, total = model.rows(inputs), 0
+    for n in range(8):
+        posterior = model.condition(part(inputs, np.s_[:n]), y[:, :n])
+        mean, variance = np.ravel(posterior.predict(part(inputs, np.s_[n : n + 1])))
+        prompt = np.vstack([rows.features[0, : n + 1, :K].T, [*(y - rows.mean)[0, :n], 0]])
+        product = prompt @ prompt.T @ scipy.linalg.block_diag(matrix.T, 0) @ prompt / max(n, 1)
+        assert mean == pytest.approx(rows.mean[0, n] + product[-1, -1])
+        total -= scipy.stats.norm.logpdf(y[0, n], mean, np.sqrt(variance))
+    got = likelihood.attention_loss(described(model, inputs, y, np.ones((1, 8), bool)))
+    assert got == pytest.approx(total / 8)
+
+
+def test_warped_moments_match_quadrature():
+    warp, (nodes, weights) = Warp(2.0, 0.7, 1.3), np.polynomial.hermite_e.hermegauss(60)
+    y = 2.0 * np.sinh(0.7 + 1.3 * (0.4 + 0.5 * nodes))
+    np.testing.assert_allclose(warp.forward(y), 0.4 + 0.5 * nodes, atol=1e-12)
+    mean = np.average(y, weights=weights)
+    wanted = mean, np.average((y - mean) ** 2, weights=weights)
+    np.testing.assert_allclose(warp.moments(np.array(0.4), np.array(0.25)), wanted)
+
+
+def test_information_is_the_divergence_from_the_row_and_column_prior(float64):
+    rng = np.random.default_rng(0)
+    mean, spread = rng.normal(size=(5, 3)), rng.uniform(-0.5, 0, (5, 3))
+    variance = np.exp(10 * spread)
+    column = (mean**2 + variance).mean(0)
+    scale = np.outer(((mean**2 + variance) / column).mean(1), column)
+    wanted = np.sum((mean**2 + variance) / scale - 1 + np.log(scale / variance)) / 2
+    assert variational.information(mean, spread, jnp.full(5, 0.2)) == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_stacking_solves_its_constrained_problem(seed):
+    rng = np.random.default_rng(seed)
+    errors = rng.normal(size=(5, 5)) @ rng.normal(size=(5, 40)) + 2 * rng.normal(size=40)
+    matrix = errors @ errors.T / 40
+    wanted = scipy.optimize.minimize(
+        lambda w: w @ matrix @ w,
+        np.full(5, 0.2),
+        bounds=[(0, 1)] * 5,
+        constraints={"type": "eq", "fun": lambda w: w.sum() - 1},
+        tol=1e-12,
+    )
+    np.testing.assert_allclose(stacking.least_on_simplex(matrix), wanted.x, atol=1e-4)
