@@ -34,7 +34,7 @@ Tangent = tuple[Particles, Head]
 Product = Callable[[Tangent], Tangent]
 
 _MOST_LOCAL_DIMENSIONS = 64
-_GROUPED_PARTICLES = 4500
+_GROUPED_PARTICLES = 2500  # the most particles times columns of the local term computed at once
 _CACHE_BYTES = 400 * 2**20  # the most that an operator may keep in order to speed up its products
 
 
