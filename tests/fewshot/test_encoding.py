@@ -66,7 +66,7 @@ def test_dates_give_trend_weekday_and_season_in_any_form():
     frame = days.to_frame("day")
     assert [c.form for c in Encoder.fit(frame).cells] == ["plain", "weekday", "sine", "cosine"]
     plain = encoded(frame).plain
-    assert np.corrcoef(plain[:, 1], days.dt.weekday)[0, 1] == pytest.approx(1)
+    assert np.corrcoef(plain[:, 1], days.dt.day_of_week)[0, 1] == pytest.approx(1)
     for other in (days.dt.date, days.dt.strftime("%Y-%m-%d"), days.dt.tz_localize("UTC")):
         np.testing.assert_array_equal(encoded(frame, other.to_frame("day")).plain, plain)
 

@@ -168,6 +168,12 @@ def test_a_constant_target_is_predicted(value, new):
     assert np.isfinite(answer["std"]).all()
 
 
+def test_a_model_of_a_constant_target_follows_a_task_that_differs(new):
+    answer = predict(fit(simulate(240, 0).assign(y=7.5)), new[0].assign(y=9.0), new[1])
+    assert rmse(answer.prediction, 9) < 0.75
+    assert answer.poor_fit.all()
+
+
 def test_tasks_of_one_row_and_inputs_that_never_vary(new):
     singles = fit(simulate(300, 0, rows=1), max_steps=200)
     assert rmse(singles.predict(new[1][INPUTS]), shared(new[1])) < 0.5

@@ -24,7 +24,8 @@ class Warp(NamedTuple):
     @classmethod
     def fit(cls, y: Values, knee: float = 0.0) -> "Warp":
         centre, spread = centre_and_spread(cls(knee, 0.0, 1.0).forward(y))
-        return cls(knee, centre, spread if spread > 1e-14 * abs(centre) else 1.0)
+        # A constant target gets a tiny spread, so that what training leaves in z does not show.
+        return cls(knee, centre, spread if spread > 1e-14 * abs(centre) else 1e-9)
 
     def forward(self, y: Values) -> Values:
         return ((np.arcsinh(y / self.knee) if self.knee else y) - self.centre) / self.spread

@@ -127,6 +127,7 @@ class Teacher(eqx.Module):
         return cls(inputs, Network(), None, function, np.zeros((shape[1], shape[1])))._measured()
 
     def __call__(self, x: Float[Array, "samples inputs"]) -> Float[Array, "samples features"]:
+        x = jnp.asarray(x)
         if self.function is not None:
             return self.function(x).astype(x.dtype)
         return self.network(jax.tree.map(lambda leaf: leaf.astype(x.dtype), self.measure), x)

@@ -73,7 +73,7 @@ class Predictor:
             frame = frame[frame[target].notna()]
         if tasks:
             require_tasks(tasks, frame[self.task])
-        for name, levels in ((c.column, c.levels) for c in self.model._encoder.cells if c.levels):
+        for name, levels in self.model.input_levels_.items():
             learned = set(map(folded, levels))
             if new := [
                 label for label in frame[name].dropna().unique() if folded(label) not in learned
