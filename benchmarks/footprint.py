@@ -12,11 +12,13 @@ HUGE_WIDTH, HUGE_SAMPLES = 100_000, 10_000
 
 # The command line as users start it, which says when its first training step is done.
 _UNTIL_FIRST_STEP = """
-import os, sys, measureflow.cli.running as running
+import os, sys, measureflow.cli.run as command
 from measureflow.cli.main import main
-running.follow = lambda folder, job: job(progress=lambda step, _: step and os._exit(0))
-main(sys.argv[1:])
-sys.exit("The run took no step.")
+command.follow = lambda folder, job: job(progress=lambda step, _: step and os._exit(0))
+try:
+    main(sys.argv[1:])
+finally:
+    sys.exit("The run ended without reporting a step.")
 """
 
 

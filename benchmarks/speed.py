@@ -145,7 +145,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=known, help=f"of: {', '.join(known)}")
     parser.add_argument("--peers", nargs="*", default=others, choices=others)
-    parser.add_argument("--rounds", type=int, default=7, help="timed turns for each contender")
+    parser.add_argument("--rounds", type=int, default=15, help="timed turns for each contender")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(known):
         parser.error(f"unknown workloads {sorted(unknown)}; choose from {', '.join(known)}")
