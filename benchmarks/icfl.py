@@ -5,11 +5,13 @@ python benchmarks/icfl.py race      time to a loss of 1e-5, against SGD in eager
 """
 
 import argparse
+import contextlib
 import time
 
 import equinox as eqx
 import jax
 import numpy as np
+from speed import TUNED_MALLOC, worker
 
 import measureflow as mf
 from measureflow.experiments.reproduce.icfl import MISSPECIFIED, train
@@ -30,10 +32,19 @@ def quality():
             print(f"{seed:<6}{model:11}{fitted.loss:.1e}  {gain:<20.0f}{excess:.2%}", flush=True)
 
 
-def torch_sgd(teacher, start, step_size, exact_loss, most_seconds):
+def exact_problem():
+    teacher = mf.icl.Teacher.random(20, 5, activation="erf")
+    risk = mf.icl.FeatureRisk(teacher, expectation="exact")
+    return risk, mf.Measure.of(risk.prior(jax.random.key(0), 500))
+
+
+def torch_sgd(step_size, most_seconds):
     """The paper's SGD on the static risk. The clock stops while the exact loss is evaluated."""
     import torch
 
+    jax.config.update("jax_enable_x64", True)
+    risk, start = exact_problem()
+    teacher, exact_loss = risk.teacher, eqx.filter_jit(risk.loss)
     torch.manual_seed(0)
     true_a, true_w = (torch.tensor(teacher.neurons[name], dtype=torch.float32) for name in "aw")
     a, w = (torch.tensor(np.float32(start.particles[name]), requires_grad=True) for name in "aw")
@@ -59,8 +70,7 @@ def torch_sgd(teacher, start, step_size, exact_loss, most_seconds):
 
 
 def race(most_seconds):
-    teacher = mf.icl.Teacher.random(20, 5, activation="erf")
-    sampled = mf.icl.FeatureRisk(teacher)
+    sampled = mf.icl.FeatureRisk(mf.icl.Teacher.random(20, 5, activation="erf"))
 
     def pilot(step_size):
         flow = mf.Flow(sampled, mf.GradientDescent(step_size))
@@ -68,8 +78,7 @@ def race(most_seconds):
 
     step_size = min((0.1, 0.3, 1.0, 3.0), key=pilot)
     with jax.enable_x64(True):
-        risk = mf.icl.FeatureRisk(teacher, expectation="exact")
-        start = mf.Measure.of(risk.prior(jax.random.key(0), 500))
+        risk, start = exact_problem()
 
         def descend(target):
             began = time.perf_counter()
@@ -78,9 +87,8 @@ def race(most_seconds):
             return time.perf_counter() - began, result
 
         (cold, _), (warm, near), (longer, far) = descend(TARGET), descend(TARGET), descend(1e-8)
-        seconds, steps, least = torch_sgd(
-            teacher, start, step_size, eqx.filter_jit(risk.loss), most_seconds
-        )
+    with contextlib.ExitStack() as stack:
+        seconds, steps, least = worker(stack, TUNED_MALLOC)(torch_sgd, step_size, most_seconds)
     print(f"exact L-BFGS: {near.loss:.1e} in {near.steps} steps, {warm:.2f} s, cold {cold:.2f} s")
     print(f"              {far.loss:.1e} in {far.steps} steps, {longer:.2f} s")
     print(f"PyTorch SGD, best rate {step_size}: {least:.1e} in {steps} steps, {seconds:.1f} s")
