@@ -68,23 +68,29 @@ class GPBoost:
         self.booster = self.train(X, y, groups)
         return self
 
+    def slope_input(self, X):
+        seen = self.training[0].iloc[:, 0]
+        return ((X.iloc[:, 0] - seen.mean()) / seen.std()).to_numpy(float)
+
     def train(self, X, y, groups):
         import gpboost
 
         effects = gpboost.GPModel(
             group_data=groups.to_numpy(),
-            group_rand_coef_data=X.iloc[:, 0].to_numpy(float),
+            group_rand_coef_data=self.slope_input(X),
             ind_effect_group_rand_coef=[1],
         )
         data = gpboost.Dataset(X.to_numpy(float), y.to_numpy(float))
-        return gpboost.train({"verbose": -1}, data, gp_model=effects, num_boost_round=100)
+        # Without the line search, 100 rounds are far too few unless the target's scale is near 1.
+        settings = {"verbose": -1, "line_search_step_length": True}
+        return gpboost.train(settings, data, gp_model=effects, num_boost_round=100)
 
     def predict_tasks(self, X, groups, *, context_X, context_y, context_groups):
         both = zip(self.training, (context_X, context_y, context_groups), strict=True)
         answer = self.train(*map(pd.concat, both)).predict(
             X.to_numpy(float),
             group_data_pred=groups.to_numpy(),
-            group_rand_coef_data_pred=X.iloc[:, 0].to_numpy(float),
+            group_rand_coef_data_pred=self.slope_input(X),
         )
         return {"prediction": answer["response_mean"]}
 
