@@ -172,3 +172,12 @@ def test_a_cluster_finishes_the_sweep_though_a_worker_is_killed(cli, small, tmp_
     assert "6 finished" in outcome.out
     assert_rows_equal_runs_alone(small, rows_of(tmp_path / "s"), {})
     assert cli("resume", tmp_path / "s" / "runs" / "seed0", "--steps", 350).status == 0
+
+
+def test_threads_that_each_batch_large_solves_do_not_deadlock(tmp_path):
+    sizes = {"num_features": 48, "teacher.width": 100, "input_dim": 64, "width": 128}
+    flags = [f"--set=problem.{key}={size}" for key, size in sizes.items()]
+    flags += ["--set=problem.prompt_length=200", "--set=steps=20", "--seeds=0:16"]
+    flags += ["--batch-size=8", "--workers=2", f"--out={tmp_path / 's'}"]
+    subprocess.run([sys.executable, "-m", "measureflow", "sweep", "icfl", *flags], timeout=300)
+    assert [row["status"] for row in rows_of(tmp_path / "s")] == ["finished"] * 16

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import threading
 import time
 import warnings
 from array import array
@@ -38,6 +39,8 @@ Callback = Callable[[State, Row | None], bool | None]
 MAX_STEPS = 2**31 - 1
 _COPIES = 10  # of the particles: gradient, moments, best and last sound states, and temporaries
 _BLOCK_SECONDS = 1.0  # so that progress, Ctrl-C and checkpoints stay prompt when steps are slow
+# Batched LAPACK calls block XLA's threads, so batches from several threads could take them all.
+_ONE_BATCH_AT_A_TIME = threading.Lock()
 
 
 class UnsoundStartError(ComputationError):
@@ -229,7 +232,8 @@ def _advance_all(active: Sequence[Runner], batch_size: int, count: int) -> list[
         *(eqx.partition((r.flow, r.state), eqx.is_array) for r in padded), strict=True
     )
     flows, states = eqx.combine(jax.tree.map(lambda *x: np.stack(x), *arrays), static[0])
-    moved = jax.device_get(_advance_batch(flows, states, steps))
+    with _ONE_BATCH_AT_A_TIME:
+        moved = jax.device_get(_advance_batch(flows, states, steps))
     return [jax.tree.map(lambda leaf, i=i: leaf[i, ...], moved) for i in range(len(active))]
 
 
