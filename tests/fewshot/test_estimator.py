@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -263,3 +264,22 @@ def test_scikit_learn_conventions(estimator, check):
     if check.func.__name__ == "check_regressors_train":  # the one check that asks for a good fit
         estimator = sklearn.clone(estimator).set_params(max_steps=40)
     check(estimator)
+
+
+def test_the_number_of_cores_does_not_change_the_model(monkeypatch):
+    table, predictions = simulate(40, 0), []
+    for cores in (1, 4):
+        monkeypatch.setattr("os.cpu_count", lambda cores=cores: cores)
+        predictions.append(fit(table).predict(table[INPUTS]))
+    np.testing.assert_array_equal(*predictions)
+
+
+def test_an_interrupted_fit_leaves_no_thread_training():
+    def interrupt(label, done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    table, before = simulate(40, 0), threading.active_count()
+    with pytest.raises(KeyboardInterrupt):
+        FewShotRegressor(max_steps=20).fit(table[INPUTS], table.y, table.task, progress=interrupt)
+    assert threading.active_count() == before

@@ -39,8 +39,7 @@ def marginal_loss(episodes: Described) -> Scalar:
 
 def log_error(episodes: Described) -> Scalar:
     """The log RMSE of predicting later rows from the first few, averaged over context sizes."""
-    factor = jnp.linalg.cholesky(_gram(episodes), symmetrize_input=False)
-    white = solve_triangular(factor, episodes.residual[..., None], lower=True)
+    factor, white = _factor_and_solve(_gram(episodes), episodes.residual[..., None])
     # Row i's residual is sum_j factor[i, j] white[j], and a context reveals the first terms.
     later = np.arange(factor.shape[-1])[:, None] >= _SHOTS
     errors, asked = factor @ (white * later), episodes.present[..., None] & later
@@ -83,9 +82,18 @@ def _derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
 
 
 def _factorise(matrix: Array, residual: Array) -> tuple[tuple[Array, Array], Array, Array]:
-    factor = jnp.linalg.cholesky(matrix, symmetrize_input=False)
     identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1]), matrix.shape)
-    whitener = solve_triangular(factor, identity, lower=True)
+    factor, whitener = _factor_and_solve(matrix, identity)
     white = jnp.sum(whitener * residual[:, None, :], 2)
     log_determinant = 2 * jnp.log(jnp.diagonal(factor, axis1=1, axis2=2)).sum(1)
     return (jnp.sum(white**2, 1), log_determinant), whitener, white
+
+
+def _factor_and_solve(matrices: Array, right_sides: Array) -> tuple[Array, Array]:
+    """One at a time: batched LAPACK calls block XLA's threads, and several at once can deadlock."""
+
+    def one(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        factor = jnp.linalg.cholesky(pair[0], symmetrize_input=False)
+        return factor, solve_triangular(factor, pair[1], lower=True)
+
+    return jax.lax.map(one, (matrices, right_sides))

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax
 import numpy as np
@@ -13,7 +13,9 @@ from measureflow.fewshot import stacking
 from measureflow.fewshot.encoding import Basis, Cell
 from measureflow.fewshot.ensemble import Context, Ensemble, Forecasts, forecast
 from measureflow.fewshot.episodes import TaskTable
+from measureflow.fewshot.member import Member
 from measureflow.fewshot.training import Recipe, Trainer
+from measureflow.flow.flow import State
 
 Progress = Callable[[str, int, int], None]
 
@@ -55,32 +57,38 @@ def pretrain(
     folds = _held_out_folds(everyone, tasks)
     steps = max_steps or int(np.clip(20 * math.sqrt(len(tasks.y)), 1000, 12_000))
     closenesses = _CLOSENESS[:1] if attention else _CLOSENESS
-    total, done = len(folds) * len(recipes) + MEMBERS, itertools.count()
-    states, forecasts, truths = {}, [], []
+    total, done = len(folds) * len(recipes) + MEMBERS, itertools.count(1)
+    states: dict[tuple[Recipe, int], State] = {}
+    progress("Training", 0, total)
     with jax.enable_x64(True):
         trainer = Trainer(tasks, basis, attention, steps, rng)
-        for fold, held_out in enumerate(folds):
-            training, candidates = everyone[~np.isin(everyone, held_out)], []
-            for recipe in recipes:
-                progress("Training", next(done), total)
-                state = trainer.explore(recipe, training, held_out, int(rng.integers(2**31)))
-                states[recipe, fold], member = state, trainer.cool(recipe, state, training)
-                candidates += [dataclasses.replace(member, closeness=c) for c in closenesses]
-            trial = tasks.trial(held_out, _SHOTS, _EPISODES // len(folds), rng)
-            forecasts.append(
-                forecast(basis, candidates, trial.context, trial.query, trial.episodes)
-            )
-            truths.append(trial.y)
-        pooled = Forecasts(*(np.concatenate(part, -1) for part in zip(*forecasts, strict=True)))
-        y = np.concatenate(truths)
-        weights = stacking.weigh(pooled, y, MEMBERS)
-        members, shares = [], []
-        for place, (candidate, share) in enumerate(stacking.seats(weights, MEMBERS, len(folds))):
-            progress("Training", next(done), total)
-            recipe, closeness = list(itertools.product(recipes, closenesses))[candidate]
-            member = trainer.cool(recipe, states[recipe, place % len(folds)], everyone)
-            members.append(dataclasses.replace(member, closeness=closeness))
-            shares.append(share)
+
+    def train(job: Callable[..., Member], *arguments: Iterable) -> list[Member]:
+        return trainer.side_by_side(job, arguments, lambda: progress("Training", next(done), total))
+
+    def attempt(recipe: Recipe, fold: int, seed: int) -> Member:
+        training = everyone[~np.isin(everyone, folds[fold])]
+        states[recipe, fold] = trainer.explore(recipe, training, folds[fold], seed)
+        return trainer.cool(recipe, states[recipe, fold], training)
+
+    def finish(candidate: int, place: int) -> Member:
+        recipe, closeness = list(itertools.product(recipes, closenesses))[candidate]
+        member = trainer.cool(recipe, states[recipe, place % len(folds)], everyone)
+        return dataclasses.replace(member, closeness=closeness)
+
+    forecasts, truths = [], []
+    for fold, held_out in enumerate(folds):
+        seeds = [int(rng.integers(2**31)) for _ in recipes]
+        tried = train(attempt, recipes, itertools.repeat(fold), seeds)
+        candidates = [dataclasses.replace(m, closeness=c) for m in tried for c in closenesses]
+        trial = tasks.trial(held_out, _SHOTS, _EPISODES // len(folds), rng)
+        forecasts.append(forecast(basis, candidates, trial.context, trial.query, trial.episodes))
+        truths.append(trial.y)
+    pooled = Forecasts(*(np.concatenate(part, -1) for part in zip(*forecasts, strict=True)))
+    y = np.concatenate(truths)
+    weights = stacking.weigh(pooled, y, MEMBERS)
+    chosen, shares = zip(*stacking.seats(weights, MEMBERS, len(folds)), strict=True)
+    members = train(finish, chosen, itertools.count())
     progress("Training", total, total)
     calibration = stacking.calibrate(pooled, weights, y, sum(map(len, folds)))
     return Ensemble(basis, tuple(members), np.array(shares), calibration, unit)

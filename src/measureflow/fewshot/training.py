@@ -1,6 +1,10 @@
 """Train one prior on the engine: explore until held-out tasks stop improving, then cool."""
 
 import dataclasses
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import NamedTuple
 
 import equinox as eqx
@@ -87,6 +91,27 @@ class Trainer:
         spare = (0, self._spare_rows), (0, _round_up(cells, 8) - cells)
         self._table = jax.device_put(np.pad(tasks.table, spare))
         self._head = draw_head(self._padded_basis, len(basis.source), attention, rng)
+        self._abandoned = threading.Event()
+
+    def side_by_side(
+        self, job: Callable[..., Member], arguments: Sequence[Iterable], on_done: Callable[[], None]
+    ) -> list[Member]:
+        """Map ``job``. A step is too small to share among cores, so each takes a whole job."""
+
+        def in_double_precision(*values: object) -> Member:
+            with jax.enable_x64(True):  # which each thread sets for itself
+                return job(*values)
+
+        members = []
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            try:
+                for member in pool.map(in_double_precision, *arguments):
+                    members.append(member)
+                    on_done()
+            except BaseException:  # so that Ctrl-C does not wait for the jobs under way
+                self._abandoned.set()
+                raise
+        return members
 
     def explore(
         self, recipe: Recipe, training: TaskNumbers, held_out: TaskNumbers, seed: int
@@ -97,9 +122,9 @@ class Trainer:
         flow = self._flow(recipe._replace(price=0), training, held_out, steps, steps + 1)
         state = initial_state(flow, Measure.of(neurons), None, seed)
         stopping = Stopping(self.max_steps // 6, state)
-        state = _follow(flow, state, min(steps, recipe.free_steps), _CHECK_EVERY, stopping)
+        state = self._follow(flow, state, min(steps, recipe.free_steps), stopping)
         flow = self._flow(recipe, training, held_out, steps, steps + 1)
-        _follow(flow, state, steps, _CHECK_EVERY, stopping)
+        self._follow(flow, state, steps, stopping)
         return stopping.kept
 
     def cool(self, recipe: Recipe, state: State, training: TaskNumbers) -> Member:
@@ -107,7 +132,7 @@ class Trainer:
         start = int(state.step)
         end = min(self.max_steps, start + max(start // 3, 100))
         flow = self._flow(recipe, training, training, start, end)
-        state = _follow(flow, state, end, end, None)
+        state = self._follow(flow, state, end, None)
         assert isinstance(flow.objective, EpisodeLoss)
         parameters = flow.objective.exported(state.measure, state.head, self.basis)
         member = Member(parameters, Warp.fit(self.tasks.y, recipe.knee))
@@ -141,10 +166,15 @@ class Trainer:
         starts, sizes = self.tasks.starts[padded], self.tasks.sizes[padded]
         return Pool(*jax.device_put((starts, sizes, np.asarray(len(tickets)))))
 
+    def _follow(self, flow: Flow, state: State, end: int, stopping: Stopping | None) -> State:
+        def watch(state: State, row: Row | None) -> bool:
+            if self._abandoned.is_set():
+                raise CancelledError
+            return stopping is not None and stopping(state, row)
 
-def _follow(flow: Flow, state: State, end: int, every: int, stopping: Stopping | None) -> State:
-    (result,) = drive([Runner(flow, state, steps=end, record_every=every, callback=stopping)])
-    return result.state
+        every = _CHECK_EVERY if stopping else end
+        (result,) = drive([Runner(flow, state, steps=end, record_every=every, callback=watch)])
+        return result.state
 
 
 def _round_up(count: int, multiple: int) -> int:
