@@ -251,7 +251,13 @@ def _gradient_map(objective: Objective, measure: Measure, batch: Batch) -> Calla
 
 @eqx.filter_jit
 def _linearize(objective: Objective, measure: Measure, head: Head, batch: Batch) -> Product:
-    return jax.linearize(_gradient_map(objective, measure, batch), (measure.particles, head))[1]
+    gradient_at = _gradient_map(objective, measure, batch)
+
+    # In JAX 0.8 and 0.9, an output that is constant leaks a tracer into the linear map.
+    def never_constant(position: Tangent) -> Tangent:
+        return jax.tree.map(lambda g, x: g + 0 * x, gradient_at(position), position)
+
+    return jax.linearize(never_constant, (measure.particles, head))[1]
 
 
 @eqx.filter_jit
