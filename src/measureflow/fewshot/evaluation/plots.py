@@ -30,7 +30,7 @@ def errors(scores: pd.DataFrame, target: str) -> Picture:
         error.yaxis.set_major_formatter("{x:g}")
         error.yaxis.set_minor_formatter(ticker.NullFormatter())
     coverage.axhline(0.9, color=GUIDE, linestyle="--", linewidth=1)
-    coverage.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
+    coverage.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     for panel, label in (
         (error, f"RMSE of {_label(target)}"),
         (coverage, "Rows in the 90% interval"),
