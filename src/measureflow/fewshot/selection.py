@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -57,11 +56,11 @@ def pretrain(
     folds = _held_out_folds(everyone, tasks)
     steps = max_steps or int(np.clip(20 * math.sqrt(len(tasks.y)), 1000, 12_000))
     closenesses = _CLOSENESS[:1] if attention else _CLOSENESS
+    choices = list(itertools.product(recipes, closenesses))
     total, done = len(folds) * len(recipes) + MEMBERS, itertools.count(1)
     states: dict[tuple[Recipe, int], State] = {}
     progress("Training", 0, total)
-    with jax.enable_x64(True):
-        trainer = Trainer(tasks, basis, attention, steps, rng)
+    trainer = Trainer(tasks, basis, attention, steps, rng)
 
     def train(job: Callable[..., Member], *arguments: Iterable) -> list[Member]:
         return trainer.side_by_side(job, arguments, lambda: progress("Training", next(done), total))
@@ -72,7 +71,7 @@ def pretrain(
         return trainer.cool(recipe, states[recipe, fold], training)
 
     def finish(candidate: int, place: int) -> Member:
-        recipe, closeness = list(itertools.product(recipes, closenesses))[candidate]
+        recipe, closeness = choices[candidate]
         member = trainer.cool(recipe, states[recipe, place % len(folds)], everyone)
         return dataclasses.replace(member, closeness=closeness)
 
