@@ -72,7 +72,6 @@ def _metrics_figure(history: dict[str, np.ndarray], metrics: list[str]) -> Figur
         panel.plot(history["step"], history[name], marker=lone)
         counts = "so far" in _MEANINGS.get(name, "")
         panel.set(xlabel="step", yscale="linear" if counts else scale_for(history[name]))
-        panel.tick_params(axis="y", which="minor", labelleft=False)
         if panel.get_yscale() == "linear":
             panel.ticklabel_format(axis="y", useOffset=False)
         panel.set_title(plain(_MEANINGS.get(name, name)), fontsize=9.5)
