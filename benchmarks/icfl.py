@@ -14,7 +14,7 @@ import numpy as np
 from speed import TUNED_MALLOC, worker
 
 import measureflow as mf
-from measureflow.papers.icfl.figure1 import MISSPECIFIED, train
+from measureflow.papers.icfl.regimes import FAST, MISSPECIFIED, train
 
 TARGET = 1e-5
 
@@ -22,10 +22,10 @@ TARGET = 1e-5
 def quality():
     print("seed  model      loss     times below affine  misspecified, above its floor")
     for seed in range(3):
-        for model in ("static", "modified", "attention"):
+        for model in ("static", "attention"):
             fitted, short = (
-                train(model, seed, settings, lambda *progress: None, "")
-                for settings in ({}, MISSPECIFIED)
+                train(setting, model, seed, lambda *progress: None)
+                for setting in (FAST, MISSPECIFIED)
             )
             gain = fitted.flow.objective.teacher.affine_loss(5) / fitted.loss
             excess = short.loss / short.flow.objective.teacher.floor(5) - 1

@@ -16,7 +16,7 @@ from .flow.optax_stepper import OptaxStepper
 from .flow.result import Result
 from .flow.schedules import Cosine, Piecewise
 from .flow.steppers import Adam, GradientDescent, Position, StepContext, Stepper
-from .flow.triggers import Every, Plateau, Trigger, TriggerContext
+from .flow.triggers import AdaptivePlateau, DensityRatio, Every, Plateau, Trigger, TriggerContext
 from .landscape import EigenStep
 from .landscape.svgd import SVGD
 from .learnability import check
@@ -34,9 +34,11 @@ __all__ = [
     "LBFGS",
     "SVGD",
     "Adam",
+    "AdaptivePlateau",
     "BirthDeath",
     "ComputationError",
     "Cosine",
+    "DensityRatio",
     "EigenStep",
     "Event",
     "Every",

@@ -81,6 +81,12 @@ PARTS = {
         {
             "every": Builtin("flow.triggers:Every", "window"),
             "plateau": Builtin("flow.triggers:Plateau", "tolerance", "window", "wait", "rest"),
+            "adaptive_plateau": Builtin(
+                "flow.triggers:AdaptivePlateau", "reference_loss", "tolerance", "window", "wait"
+            ),
+            "density_ratio": Builtin(
+                "flow.triggers:DensityRatio", "window", "rest", threshold=0.05
+            ),
         },
     ),
     "metric": Role("metrics", "collections.abc:Callable", {}, inputs=("measure", "head")),
@@ -156,7 +162,7 @@ class PartTable(Table):
         own = {name: value for name, value in typed.items() if name not in PartTable.model_fields}
         return own | (self.arguments or {})
 
-    def built_options(self, key: str) -> dict[str, Any]:
+    def built_options(self, key: str, context: Mapping[str, Any]) -> dict[str, Any]:
         """The options as the part takes them. This may load JAX."""
         return self.options()
 
@@ -228,7 +234,7 @@ def build_part(role: str, spec: PartSpec, *, key: str | None = None, **context: 
     row, kind = PARTS[role], kind_of(spec)
     key, builtin, base = key or row.key, row.builtins.get(kind), resolve_name(row.base)
     named = resolve_name(builtin.path) if builtin else import_name(key, kind)
-    arguments = {} if isinstance(spec, str) else spec.built_options(key)
+    arguments = {} if isinstance(spec, str) else spec.built_options(key, context)
     if builtin:
         arguments = {name: as_whole(v) for name, v in (builtin.defaults | arguments).items()}
     is_made = isinstance(named, base) and not isinstance(named, type)

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Mapping
 from pkgutil import resolve_name
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -52,7 +53,7 @@ class OptimizerTable(PartTable):
         kept = {name: value for name, value in options.items() if name not in dropped}
         return kept | (self.arguments or {})
 
-    def built_options(self, key: str) -> dict[str, Any]:
+    def built_options(self, key: str, context: Mapping[str, Any]) -> dict[str, Any]:
         options, schedules = self.options(), resolve_name("measureflow.flow.schedules")
         if self.schedule and options.pop("schedule", None) == "cosine":
             options["schedule"] = schedules.Cosine(self.decay_steps or 1)
@@ -121,9 +122,11 @@ class EventTable(PartTable):
     role: ClassVar[str] = "event"
     when: Annotated[PartSpec, part("trigger")] | None = None
 
-    def built_options(self, key: str) -> dict[str, Any]:
-        trigger = {"when": build_part("trigger", self.when, key=f"{key}.when")} if self.when else {}
-        return self.options() | trigger
+    def built_options(self, key: str, context: Mapping[str, Any]) -> dict[str, Any]:
+        if not self.when:
+            return self.options()
+        trigger = build_part("trigger", self.when, key=f"{key}.when", **context)
+        return self.options() | {"when": trigger}
 
 
 class StopTable(Table):

@@ -94,6 +94,13 @@ def as_rows(particles: Particles) -> tuple[Array, Callable[[Array], Particles]]:
     return jax.vmap(lambda one: ravel_pytree(one)[0])(particles), jax.vmap(unflatten)
 
 
+def require_draws_like(measure: Measure, prior: Prior, owner: str) -> None:
+    drawn = jax.eval_shape(lambda key: prior(key, measure.size), jax.random.key(0))
+    wanted, got = (jax.tree.map(jnp.shape, tree) for tree in (measure.particles, drawn))
+    if wanted != got:
+        raise InputError(f"{owner}'s prior draws shapes {got}; the particles have {wanted}.")
+
+
 def squared_norm(particle: PyTree[Array]) -> Float[Array, ""]:
     """``|theta|^2`` over all of one particle's arrays."""
     return jnp.asarray(sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(particle)))

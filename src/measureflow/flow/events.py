@@ -7,14 +7,12 @@ from typing import ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from measureflow.core.arguments import Hyperparameter, hyperparameter, whole_number
 from measureflow.core.compilation import jit
-from measureflow.core.measure import Measure, Prior, particle_dimension
+from measureflow.core.measure import Measure, Prior, as_rows, particle_dimension, require_draws_like
 from measureflow.core.objective import Head, Objective
-from measureflow.errors import InputError
 from measureflow.flow.triggers import Plateau, Trigger
 from measureflow.machine import require_memory
 
@@ -55,10 +53,7 @@ class BirthDeath(Event):
         self.when = Plateau() if when is None else when
 
     def validate(self, measure: Measure) -> None:
-        drawn = jax.eval_shape(lambda key: self.prior(key, measure.size), jax.random.key(0))
-        wanted, got = (jax.tree.map(jnp.shape, tree) for tree in (measure.particles, drawn))
-        if wanted != got:
-            raise InputError(f"BirthDeath's prior draws shapes {got}; the particles have {wanted}.")
+        require_draws_like(measure, self.prior, "BirthDeath")
 
     @jit
     def jump(self, objective: Objective, measure: Measure, head: Head, key: PRNGKeyArray) -> Jump:
@@ -121,7 +116,6 @@ class Perturbation(Event):
 
     @jit
     def jump(self, objective: Objective, measure: Measure, head: Head, key: PRNGKeyArray) -> Jump:
-        _, unflatten = ravel_pytree(jax.tree.map(lambda leaf: leaf[0], measure.particles))
-        points = jax.vmap(lambda particle: ravel_pytree(particle)[0])(measure.particles)
+        points, unflatten = as_rows(measure.particles)
         moved = points + jnp.asarray(self.size, points.dtype) * self.field(points, key)
-        return Jump(measure.moved_to(jax.vmap(unflatten)(moved)), jnp.zeros(measure.size, bool))
+        return Jump(measure.moved_to(unflatten(moved)), jnp.zeros(measure.size, bool))

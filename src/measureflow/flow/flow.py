@@ -217,7 +217,8 @@ class Flow(eqx.Module):
         safe_loss = self.objective.saddle_free_loss()
         for i in due:
             since = step - int(last_fired[i]) if count[i] else np.inf
-            context = TriggerContext(loss, float(previous_loss[i]), since, safe_loss)
+            before = float(previous_loss[i])
+            context = TriggerContext(loss, before, since, safe_loss, step, state.measure)
             previous_loss[i] = loss
             if step > 0 and self.events[i].when.fires(context):
                 key = stream_key(state.root_key, Stream.EVENTS + i, step)

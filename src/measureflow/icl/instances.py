@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from measureflow.core.arguments import hyperparameter, whole_number
 from measureflow.core.compilation import jit
@@ -29,7 +29,7 @@ from measureflow.networks.activations import Activation
 from measureflow.networks.gaussian.expectations import kernel_entries
 from measureflow.networks.network import Backend, Network
 from measureflow.parts.losses import SquaredLoss
-from measureflow.parts.neurons import NeuronPrior
+from measureflow.parts.neurons import NeuronPrior, Neurons
 from measureflow.shapes import network_sizes
 
 Parts = tuple[type[endless.EndlessPrompts], GramReadout]
@@ -110,6 +110,18 @@ class FeatureRisk(InContextRisk):
         whole_number("The width (one neuron for each feature)", width, at_least=k)
         if self.prompts.exact:
             self._require_closed_form("b" in measure.particles)
+
+    @full_precision()
+    def white_prior(self, key: PRNGKeyArray, count: int) -> Neurons:
+        """:attr:`prior`'s draws, mixed so that every feature has their median variance.
+
+        A trained W then starts as the inverse of their covariance, as the static model's does.
+        """
+        neurons = self.prior(key, count)
+        covariance = self.moments(Measure.of(neurons), self.evaluation_batch()).student
+        variances, axes = jnp.linalg.eigh(covariance)
+        whitening = axes * jnp.sqrt(jnp.median(variances) / variances) @ axes.T
+        return neurons | {"a": neurons["a"] @ whitening}
 
     def evaluation_batch(self) -> Batch:
         return None if self.prompts.exact else self.prompts.held_out()
@@ -259,21 +271,27 @@ class ThreeLayerRisk(FeatureRisk):
 
 
 def exact_saddle(
-    num_features: int = 3, *, width: int = 120, activation: str = "erf", **options: Any
+    num_features: int = 3,
+    *,
+    input_dim: int | None = None,
+    width: int = 120,
+    activation: str = "erf",
+    **options: Any,
 ) -> tuple[FeatureRisk, Measure]:
     """A static risk, and a measure at which its gradient is zero and its value ``1 / (2 k)``.
 
     The teacher's feature j is an odd function of input j. The student has the first k - 1 of them,
-    and spends its last on input k + 1, which tells nothing about the others. ``options`` go to
-    :class:`FeatureRisk`; expectations are exact by default.
+    and spends its last on input k + 1, which tells nothing about the others. By default there is no
+    other input. ``options`` go to :class:`FeatureRisk`; expectations are exact by default.
     """
     k = whole_number("num_features", num_features)
+    dim = whole_number("input_dim", k + 1 if input_dim is None else input_dim, at_least=k + 1)
     if whole_number("width", width, at_least=2 * k) % 2:
         raise InputError(f"width must be even, since the neurons come in pairs; got {width}.")
 
     def pairs(count: int, inputs: list[int]) -> tuple[np.ndarray, np.ndarray]:
         feature, sign = np.arange(count) // 2 % k, np.resize([[1.0], [-1.0]], (count, 1))
-        return sign * np.eye(k)[feature], sign * np.eye(k + 1)[inputs][feature]
+        return sign * np.eye(k)[feature], sign * np.eye(k + 1, dim)[inputs][feature]
 
     a, w = pairs(2 * k, list(range(k)))
     variance = Teacher.from_arrays(a, w, activation=activation).covariance[0, 0]

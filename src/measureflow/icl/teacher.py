@@ -58,8 +58,12 @@ class Teacher(eqx.Module):
         weight_scale: float = 2.0,
         inputs: Inputs | None = None,
         seed: int = 0,
+        whiten: bool = True,
     ) -> "Teacher":
-        """Random neurons, whitened so that the features' covariance is ``I / num_features``."""
+        """Random neurons, whitened so that the features' covariance is ``I / num_features``.
+
+        Without ``whiten`` they are only scaled, to the same trace of 1.
+        """
         d, k = whole_number("input_dim", input_dim), whole_number("num_features", num_features)
         whole_number("The teacher's width", width, at_least=k)
         require_memory(32 * width * (d + k), "The teacher", "Lower its width or input_dim.")
@@ -70,6 +74,11 @@ class Teacher(eqx.Module):
         w = random.standard_normal((width, d)) * scale / np.sqrt(d)
         b = random.standard_normal(width) if bias else None
         raw = cls.from_arrays(a, w, b, activation=activation, inputs=inputs)
+        assert raw.neurons is not None
+        if not whiten:
+            total = np.trace(raw.covariance)
+            scaled = raw.neurons | {"a": a / np.sqrt(total)}
+            return dataclasses.replace(raw, neurons=scaled, covariance=raw.covariance / total)
         variances, axes = np.linalg.eigh(raw.covariance)
         if variances[0] < 1e-10 * variances[-1]:
             raise InputError(
@@ -77,7 +86,6 @@ class Teacher(eqx.Module):
                 "Lower num_features, or raise input_dim or the teacher's width."
             )
         whitened = a @ (axes / np.sqrt(k * variances)) @ axes.T
-        assert raw.neurons is not None
         return dataclasses.replace(
             raw, neurons=raw.neurons | {"a": whitened}, covariance=np.eye(k) / k
         )

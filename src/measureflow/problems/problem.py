@@ -33,7 +33,7 @@ class Problem:
     objective: Objective
     width: int
     prior: Prior | None = None  # for birth-death, and for the start unless one is given
-    start: Measure | None = None
+    start: Measure | Prior | None = None
     constraint: Callable[[Particles], Particles] | None = None
     stepper: Stepper | None = None  # in place of the one that [optimizer] describes
     layer: tuple[Features, int] | None = None  # the features that a step calls, and their rows

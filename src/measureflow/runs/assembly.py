@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from measureflow.config.fields import named_code
-from measureflow.config.parts import build_part
+from measureflow.config.parts import build_part, kind_of
 from measureflow.config.schema import RESULT_COLUMNS, Config, EventTable, PlateauTable
 from measureflow.config.user_code import Modules
 from measureflow.errors import InputError
@@ -99,6 +99,7 @@ def _events(config: Config, problem: Problem) -> list[Event]:
             tables[kind] = EventTable.model_validate({"kind": kind, "when": when, **keys})
     tables |= {f"events.{index}": table for index, table in enumerate(config.events or ())}
     for key, table in tables.items():
-        if table.kind == "birth_death" and problem.prior is None:
+        draws = table.kind == "birth_death" or kind_of(table.when or "") == "density_ratio"
+        if draws and problem.prior is None:
             raise InputError(f"This problem has no law to draw particles from: remove [{key}].")
     return [build_part("event", t, key=key, prior=problem.prior) for key, t in tables.items()]

@@ -124,11 +124,12 @@ def check_event(
     require(_equal(jumps(), first), "remember nothing, and draw only with the key it is given")
 
 
-def check_trigger(trigger: Trigger) -> None:
+def check_trigger(trigger: Trigger, measure: Measure | None = None) -> None:
     """A trigger answers True or False from its context alone, whatever the sign of the loss."""
     require(isinstance(trigger, Trigger), "be a Trigger")
     losses, waits = (-1.0, 0.0, 1e-9, 0.999, 1.0, 1e9), (trigger.window, 10**9, math.inf)
-    cases = itertools.product(losses, losses, waits, (None, 0.5))
+    measure = _cloud() if measure is None else measure
+    cases = itertools.product(losses, losses, waits, (None, 0.5), [10**9], [measure])
     contexts = list(itertools.starmap(TriggerContext, cases))
 
     def answer(context: TriggerContext) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 @dataclasses.dataclass(frozen=True)
 class Plan:
     figure1: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # keys set on its presets
+    figure1_seeds: int = 3
     escape_seeds: int = 20
     escape_steps: int = 1000
     visit_every: int = 5

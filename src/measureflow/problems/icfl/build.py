@@ -31,11 +31,12 @@ def build(config: Config) -> Problem:
         evaluation_size=table.evaluation_size,
         backend=config.backend,
     )
+    start = risk.white_prior if table.whiten_start else None
     return Problem(
         risk,
         table.width,
         prior=risk.prior,
-        start=read_neurons(table.init, config.dtype) if table.init else None,
+        start=read_neurons(table.init, config.dtype) if table.init else start,
         constraint=icl.unit_ball if table.unit_ball else None,
         layer=(risk.network, table.width if table.expectation == "exact" else table.prompt_length),
         batch_size=None if table.expectation == "exact" else table.prompt_length,
@@ -69,6 +70,7 @@ def teacher_of(table: NetworksTable) -> icl.Teacher:
         weight_scale=given.weight_scale,
         inputs=inputs,
         seed=given.seed,
+        whiten=given.whiten,
     )
 
 

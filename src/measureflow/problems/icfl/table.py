@@ -26,6 +26,7 @@ class TeacherTable(Table):
     bias: bool = False
     weight_scale: Positive = 2.0
     seed: Seed = 0
+    whiten: bool = True
     file: InputFile | None = None
     function: FunctionName | None = None
 
@@ -123,10 +124,13 @@ class TeacherStudentTable(NetworksTable):
     expectation: Literal["sampled", "exact"] = "sampled"
     prompt_length: Count = 1000
     evaluation_size: Count = 8192
+    whiten_start: bool = False
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
         self._read_networks()
+        if self.whiten_start and self.init:
+            raise ValueError("the neurons of init are used as given. Remove whiten_start")
         least = self.num_features + 1
         _at_least("evaluation_size", self.evaluation_size, least, "more inputs than features")
         obstacle = closed_form_obstacle(

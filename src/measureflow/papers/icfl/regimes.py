@@ -1,0 +1,119 @@
+"""The runs behind Figure 1: three models, in four settings, on paired seeds.
+
+The paper gives no teacher, start or step size, and no one choice that we tried shows every claim.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from measureflow.flow.result import Result
+from measureflow.icl import FeatureRisk, Teacher
+from measureflow.papers.icfl.plan import Plan
+from measureflow.papers.sections import Update
+from measureflow.problems.icfl.build import teacher_of
+from measureflow.problems.icfl.table import NetworksTable
+from measureflow.runs.assembly import run_in_memory
+from measureflow.runs.settings import Source
+
+MODELS: dict[str, dict[str, Any]] = {
+    "static": {},
+    "attention": {"problem.model": "attention"},
+    "modified": {"birth_death.rest": False, "perturbation.rest": False},  # the paper's rule
+}
+FEATURES = 5  # the student's
+BELOW_AFFINE, ABOVE_FLOOR = 30, 0.02
+
+
+class Setting(NamedTuple):
+    """A preset with some keys set. The first seed is drawn, so it runs every model to the end."""
+
+    name: str
+    described: str
+    preset: str
+    keys: Mapping[str, Any]
+    drawn: tuple[str, ...]
+    judged: tuple[str, ...]
+    goal: Callable[[Teacher], float] | None = None  # the other seeds stop at this loss
+
+
+def well_below_affine(teacher: Teacher) -> float:
+    return teacher.affine_loss(FEATURES) / BELOW_AFFINE
+
+
+def near_the_floor(teacher: Teacher) -> float:
+    return (1 + ABOVE_FLOOR) * teacher.floor(FEATURES)
+
+
+_ALL, _PAIR = tuple(MODELS), ("static", "attention")
+SLOW = Setting(
+    "slow",
+    "Slow regime: nearly affine neurons, a whitened start, and SGD at 4e-6 for every model.",
+    "icfl-slow",
+    {},
+    _ALL,
+    _PAIR,
+)
+FAST = Setting(
+    "fast",
+    "Fast regime: SGD at 0.1, and Adam at 0.003 for attention.",
+    "icfl",
+    {},
+    _ALL,
+    _PAIR,
+    well_below_affine,
+)
+MISSPECIFIED = Setting(
+    "7 true features",
+    "Fast regime, with 7 true features.",
+    "icfl",
+    {"problem.teacher.num_features": 7},
+    _ALL,
+    _ALL,
+    near_the_floor,
+)
+UNWHITENED = Setting(
+    "unwhitened teacher",
+    "Fast regime, with a teacher that is not whitened.",
+    "icfl",
+    {"problem.teacher.whiten": False},
+    ("static",),
+    ("static",),
+    well_below_affine,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Paired:
+    """A setting's runs. Those of one seed share their teacher, their start and every prompt."""
+
+    setting: Setting
+    seeds: list[dict[str, Result]]
+
+    @classmethod
+    def run(cls, setting: Setting, seed: int, plan: Plan, update: Update) -> "Paired":
+        own = setting._replace(keys={**setting.keys, **plan.figure1})
+        others = [
+            {model: train(own, model, seed + index, update, stop=True) for model in own.judged}
+            for index in range(1, plan.figure1_seeds)
+        ]
+        return cls(own, [{model: train(own, model, seed, update) for model in own.drawn}, *others])
+
+
+def risk_of(runs: Mapping[str, Result]) -> FeatureRisk:
+    risk = runs["static"].flow.objective
+    assert isinstance(risk, FeatureRisk)
+    return risk
+
+
+def train(setting: Setting, model: str, seed: int, update: Update, stop: bool = False) -> Result:
+    """One model's run. With ``stop``, it ends at the setting's goal."""
+    keys = {"seed": seed, "problem.teacher.seed": seed, **MODELS[model], **setting.keys}
+    source = Source.read(setting.preset).overridden(keys)
+    config, label = source.config(), f"{setting.name}: {model}, seed {seed}"
+    if stop and setting.goal:
+        assert isinstance(config.problem, NetworksTable)
+        config = source.overridden(
+            {"target_loss": setting.goal(teacher_of(config.problem))}
+        ).config()
+    return run_in_memory(config, lambda state, row: update(label, int(state.step), config.steps))
