@@ -1,9 +1,12 @@
 """The parts of a reproduction, and the folder that they are written to."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from measureflow.report.folder import figure_files, write_files
 from measureflow.report.images import png
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
 Update = Callable[[str, int, int], None]
 """Progress: a label, how much of it is done, and its total."""
 
+Verdict = Literal["shown", "partly shown", "not shown"]
+
 CLAIMS = "claims.json"
 FORMAT = 1
 
@@ -28,11 +33,25 @@ class Claim:
 
     claim: str
     measured: str
-    verdict: Literal["shown", "partly shown", "not shown"]
+    verdict: Verdict
 
 
 def tested(claim: str, measured: str, holds: object) -> Claim:
-    return Claim(claim, measured, "shown" if holds else "not shown")
+    return Claim(claim, measured, verdict_of([holds]))
+
+
+def verdict_of(holds: Iterable[object]) -> Verdict:
+    """Shown if a test holds in every case, and partly shown if it holds in some."""
+    holds = list(holds)
+    return "shown" if all(holds) else "partly shown" if any(holds) else "not shown"
+
+
+def exponent(sizes: ArrayLike, values: ArrayLike) -> float:
+    """The power of the best-fitting power law; NaN unless the values are positive and finite."""
+    values = np.asarray(values, float)
+    if not np.all((values > 0) & (values < np.inf)):
+        return np.nan
+    return float(np.polyfit(np.log(sizes), np.log(values), 1)[0])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from measureflow.flow.result import Result
 from measureflow.papers.icfl.regimes import ABOVE_FLOOR, BELOW_AFFINE, FEATURES, Paired, risk_of
-from measureflow.papers.sections import Claim
+from measureflow.papers.sections import Claim, verdict_of
 
 Runs = Mapping[str, Result]
 
@@ -25,7 +25,7 @@ def claims(slow: Paired, fast: Paired, misspecified: Paired, unwhitened: Paired)
         _escape(misspecified),
         _task(unwhitened, "max", "c"),
         _task(unwhitened, "norm", "d"),
-        _projection(unwhitened),
+        _projection(fast),
         _conditioning(slow),
     ]
 
@@ -147,11 +147,12 @@ def _conditioning(paired: Paired) -> Claim:
 
 
 def _judged(claim: str, paired: Paired, test: str, holds: Iterable[object], found: str) -> Claim:
-    count, seeds = sum(map(bool, holds)), len(paired.seeds)
+    holds = list(map(bool, holds))
+    count, seeds = sum(holds), len(holds)
     return Claim(
         claim,
         f"{paired.setting.described} Test: {test}. It holds on {count} of {seeds} seeds. {found}",
-        "shown" if count == seeds else "partly shown" if count else "not shown",
+        verdict_of(holds),
     )
 
 

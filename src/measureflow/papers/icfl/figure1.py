@@ -55,7 +55,7 @@ def _figure(slow: Paired, fast: Paired, misspecified: Paired, unwhitened: Paired
     figure, (a, b, c, d, e, f) = panels(2, 3, size=(3.7, 3.1))
     for panel, paired, title in (a, slow, "Slow regime"), (b, fast, "Fast regime"):
         _draw(panel, paired, "loss", f"{title}: the loss")
-        _guide(panel, _affine_loss(paired), "best affine features")
+        _guide(panel, _affine_loss(paired), "best affine features", below=paired is slow)
         fit_y_axis(panel, np.ones(1), log=True)
     b.sharey(a)
     a.autoscale(axis="y")

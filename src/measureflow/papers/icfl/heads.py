@@ -12,7 +12,7 @@ from measureflow.icl.instances import AttentionRisk, FeatureRisk, ThreeLayerRisk
 from measureflow.icl.teacher import Teacher
 from measureflow.papers.icfl.limits import aligned_prior
 from measureflow.papers.icfl.plan import Plan
-from measureflow.papers.sections import Claim, Section, Update, tested
+from measureflow.papers.sections import Claim, Section, Update, tested, verdict_of
 from measureflow.report.style import GUIDE, panels
 
 
@@ -53,7 +53,7 @@ def timescale(plan: Plan, update: Update) -> Section:
         "When attention is much faster than the MLP, the flow is the static model's (section 3).",
         f"As W's speed goes from {speeds[0]:g} to {speeds[-1]:g}, the mean gap between the curves "
         f"goes from {', and '.join(changes)}.",
-        "shown" if all(closed) else "partly shown" if any(closed) else "not shown",
+        verdict_of(closed),
     )
     return Section(
         "timescale",

@@ -16,7 +16,7 @@ from measureflow.icl.instances import FeatureRisk
 from measureflow.icl.teacher import Teacher
 from measureflow.landscape import wasserstein
 from measureflow.papers.icfl.plan import Plan
-from measureflow.papers.sections import Section, Update, tested
+from measureflow.papers.sections import Section, Update, exponent, tested
 from measureflow.parts.neurons import NeuronPrior, Neurons
 from measureflow.report.style import COLOURS, GUIDE, only_x_ticks, panels
 
@@ -57,15 +57,15 @@ def width(plan: Plan, update: Update) -> Section:
     claims = [
         tested(
             "N neurons match a mean-field network to a loss of order 1/N (Proposition B.4).",
-            f"The loss goes as N^{_exponent(widths, errors):.2f}, and is at most "
+            f"The loss goes as N^{exponent(widths, errors):.2f}, and is at most "
             f"{max(errors * widths) / bound:.2g} of the bound.",
-            _exponent(widths, errors) < -0.85 and max(errors * widths) <= bound,
+            exponent(widths, errors) < -0.85 and max(errors * widths) <= bound,
         ),
         tested(
             "The particles' flow tends to the mean-field flow as N grows (Proposition B.5).",
             f"W1 falls from {distances[0]:.2f} to {distances[-1]:.2f}, as "
-            f"N^{_exponent(widths, distances):.2f}; sampling in 5 dimensions gives about N^-0.2.",
-            bool(np.all(np.diff(distances) < 0)) and _exponent(widths, distances) < -0.1,
+            f"N^{exponent(widths, distances):.2f}; sampling in 5 dimensions gives about N^-0.2.",
+            bool(np.all(np.diff(distances) < 0)) and exponent(widths, distances) < -0.1,
         ),
     ]
     return Section(
@@ -100,12 +100,12 @@ def prompt_length(plan: Plan, update: Update) -> Section:
     )
     panel.set(xlabel="prompt length n", ylabel="in-context error")
     panel.legend(frameon=False)
-    exponent = _exponent(plan.lengths, means - trained.loss)
+    power = exponent(plan.lengths, means - trained.loss)
     claim = tested(
         "The risk in equation 1 is the limit of the in-context error on long prompts (section 2).",
-        f"The excess over it goes as n^{exponent:.2f}. At the paper's n = 1,000 the error is "
+        f"The excess over it goes as n^{power:.2f}. At the paper's n = 1,000 the error is "
         f"{means[plan.lengths.index(1000)]:.1e}, and the risk {trained.loss:.0e}.",
-        abs(exponent + 1) < 0.15,
+        abs(power + 1) < 0.15,
     )
     update("Growing the prompt", 1, 1)
     return Section(
@@ -118,10 +118,6 @@ def prompt_length(plan: Plan, update: Update) -> Section:
         "prompts. The variance is that of the teacher's features' empirical covariance; nothing is "
         "fitted.",
     )
-
-
-def _exponent(sizes: tuple[int, ...], values: np.ndarray | list[float]) -> float:
-    return float(np.polyfit(np.log(sizes), np.log(values), 1)[0])
 
 
 def aligned_prior(key: PRNGKeyArray, count: int) -> Neurons:

@@ -11,6 +11,17 @@ class Plan:
     figure1_seeds: int = 3
     escape_seeds: int = 20
     escape_steps: int = 1000
+    trigger_seeds: int = 10
+    ratio_steps: int = 2000
+    adaptive_steps: int = 3000
+    escape_features: tuple[int, ...] = (2, 3, 4, 6, 8, 12)  # twice each divides the width
+    escape_dims: tuple[int, ...] = (8, 16, 32, 64, 128)
+    rate_features: tuple[int, ...] = (2, 3, 5)
+    rate_steps: int = 20_000
+    feature_steps: int = 1500
+    task_counts: tuple[int, ...] = (4, 16, 64, 256, 1024)  # each divides the last
+    task_draws: int = 12
+    task_steps: int = 300
     visit_every: int = 5
     widths: tuple[int, ...] = (16, 64, 256, 1024)  # the last stands for the limit
     width_seeds: int = 3

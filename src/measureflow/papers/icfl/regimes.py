@@ -35,6 +35,7 @@ class Setting(NamedTuple):
     drawn: tuple[str, ...]
     judged: tuple[str, ...]
     goal: Callable[[Teacher], float] | None = None  # the other seeds stop at this loss
+    moves: Mapping[str, float] = {}  # keys of the modified model alone
 
 
 def well_below_affine(teacher: Teacher) -> float:
@@ -53,6 +54,10 @@ SLOW = Setting(
     {},
     _ALL,
     _PAIR,
+    moves={
+        "birth_death.fraction": 0.01,
+        "perturbation.size": 0.01,
+    },  # steps this small undo no more
 )
 FAST = Setting(
     "fast",
@@ -109,7 +114,8 @@ def risk_of(runs: Mapping[str, Result]) -> FeatureRisk:
 def train(setting: Setting, model: str, seed: int, update: Update, stop: bool = False) -> Result:
     """One model's run. With ``stop``, it ends at the setting's goal."""
     keys = {"seed": seed, "problem.teacher.seed": seed, **MODELS[model], **setting.keys}
-    source = Source.read(setting.preset).overridden(keys)
+    moves = setting.moves if model == "modified" else {}
+    source = Source.read(setting.preset).overridden({**keys, **moves})
     config, label = source.config(), f"{setting.name}: {model}, seed {seed}"
     if stop and setting.goal:
         assert isinstance(config.problem, NetworksTable)

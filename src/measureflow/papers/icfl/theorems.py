@@ -2,7 +2,7 @@
 
 import jax
 
-from measureflow.papers.icfl import heads, limits, saddle
+from measureflow.papers.icfl import expressivity, heads, limits, rates, saddle, triggers
 from measureflow.papers.icfl.plan import Plan
 from measureflow.papers.sections import Section, Update
 
@@ -10,7 +10,14 @@ from measureflow.papers.sections import Section, Update
 def sections(update: Update, plan: Plan | None = None) -> list[Section]:
     builders = (
         saddle.escape,
+        triggers.density_ratio,
+        triggers.adaptive,
+        rates.escape_time,
         saddle.homotopy,
+        rates.lowest_band,
+        expressivity.attention_alone,
+        expressivity.barron_norm,
+        expressivity.task_gap,
         limits.width,
         limits.prompt_length,
         heads.timescale,
