@@ -12,6 +12,7 @@ from .flow.events import BirthDeath, Event, Jump, Perturbation
 from .flow.flow import Flow, State
 from .flow.langevin import Langevin
 from .flow.lbfgs import LBFGS
+from .flow.muon import Muon
 from .flow.optax_stepper import OptaxStepper
 from .flow.result import Result
 from .flow.schedules import Cosine, Piecewise
@@ -52,6 +53,7 @@ __all__ = [
     "Measure",
     "MeasureflowError",
     "MeasureflowWarning",
+    "Muon",
     "Network",
     "Objective",
     "OptaxStepper",

@@ -55,6 +55,7 @@ PARTS = {
         {
             "sgd": Builtin("flow.steppers:GradientDescent", *_DESCENT, step_size=0.1),
             "adam": Builtin("flow.steppers:Adam", *_DESCENT, step_size=0.01, betas=[0.9, 0.999]),
+            "muon": Builtin("flow.muon:Muon", *_DESCENT, step_size=0.01, betas=[0.97, 0.999]),
             "langevin": Builtin(
                 "flow.langevin:Langevin", *_DESCENT, step_size=0.1, temperature=1e-4
             ),

@@ -56,9 +56,20 @@ class FullAttention(Readout):
         # Entries are of order 1, and `_linear` divides by the root of the fan-in.
         width, rows = self.width, num_features + 4
         draws = kernel_normal(key, (rows + 8 * self.layers * width, width))
+        embedding, sizes = draws[:rows], np.full((self.layers, 8, width, width), 0.5)
+        if rows <= width:
+            # Each input starts in a channel of its own, and each hidden unit on one feature and the
+            # label. From a start that mixes them all, training stalls near least squares.
+            embedding = embedding / 10 + math.sqrt(width) * np.eye(rows, width)
+            channel, unit = np.arange(width)[:, None], np.arange(2 * width).reshape(2, 1, width)
+            is_read = (channel == unit % num_features) | (channel == num_features)
+            sizes[:, 4:6] = np.where(is_read, math.sqrt(width / 8), 0.25)
+            sizes[0, 4:6] *= is_read
+            sizes[:, :2] /= 20  # attention starts as a plain mean
+            sizes[:, [3, 6, 7]] = np.arange(width) >= rows  # and no block overwrites an input
         return {
-            "embedding": draws[:rows],
-            "blocks": draws[rows:].reshape(self.layers, 8, width, width) / 2,
+            "embedding": embedding,
+            "blocks": draws[rows:].reshape(self.layers, 8, width, width) * sizes,
             "answer": jnp.zeros(width),
         } | ({"scale": jnp.ones(())} if self.causal else {})
 

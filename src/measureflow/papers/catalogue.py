@@ -26,5 +26,6 @@ PAPERS = {
         "Transformers in context, on short and noisy prompts",
         "transformers.experiments",
         seeded=True,
+        full_module="transformers.low_rank",
     ),
 }

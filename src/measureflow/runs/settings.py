@@ -30,6 +30,7 @@ ConfigLike: TypeAlias = "str | Path | Mapping[str, Any] | Source"
 AnyTable = TypeVar("AnyTable", bound=Table)
 
 ORIGINS, ORIGINS_FORMAT = "origins.json", 1
+_ALIKE = {"adam": ["muon"], "muon": ["adam"]}  # steppers that suit the same step and schedule
 _MOST_BYTES, _MOST_LEVELS = 1_000_000, 32
 # The parser's time and memory grow as the square of a dotted key's length.
 _ENDLESS_KEY = re.compile(
@@ -111,7 +112,8 @@ class Source:
             problem = {**problem_table(kind).unversioned, **problem}
         checked = self.validated(problem_table(kind), problem, ("problem",))
         suited = checked.default_optimizer()
-        if optimizer.get("kind") in (None, suited.get("kind", "sgd")):
+        usual = suited.get("kind", "sgd")
+        if optimizer.get("kind") in (None, usual, *_ALIKE.get(usual, ())):
             given = optimizer.get("arguments")
             given = given if isinstance(given, dict) else {}
             optimizer = {k: v for k, v in suited.items() if k not in given} | optimizer

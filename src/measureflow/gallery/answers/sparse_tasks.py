@@ -23,14 +23,16 @@ def answer(sweep: Sweep) -> Answer:
     panel.plot(losses["model"], "o-", label="Transformer")
     panel.plot(losses["least squares"], label="least squares")
     panel.plot(losses["lasso"], **KNOWN, label="lasso")
-    panel.set(xlabel="rows in the context", ylabel="loss", ylim=(0, None))
+    panel.set(xlabel="rows in the context", ylabel="loss", ylim=(0, None), xticks=lengths)
     panel.legend(frameon=False)
     model, lasso, plain = losses[["model", *_RIVALS]].mean()
+    lower = losses["model"] < losses["least squares"]
     claims = [
         tested(
             "The Transformer uses the tasks' sparsity.",
-            f"Its mean loss is {model:.3g}. Known: below least squares' {plain:.3g}.",
-            model < plain,
+            f"Its mean loss is {model:.3g}, and it is the lower at {lower.sum()} of {len(lower)} "
+            f"lengths. Known: below least squares' {plain:.3g}, at every length.",
+            lower.all(),
         ),
         tested(
             "It does about as well as the lasso.",

@@ -95,9 +95,10 @@ def barron_norm(plan: Plan, update: Update) -> Section:
     claim = tested(
         "A network with at most 3 times the teacher's Barron norm reaches a loss of order 1/N "
         "(Proposition B.4), and training finds one.",
-        f"The learned features' path norm is {ratios.min():.2f} to {ratios.max():.2f} times the "
-        f"teacher's Barron norm, and their loss is at most {(losses.T / bounds).max():.1g} of the "
-        "bound. The test is that every run keeps to both bounds.",
+        f"The learned features' path norm is at most {ratios[0].max():.2f} times the teacher's "
+        f"Barron norm at width {widths[0]}, and {ratios[-1].max():.2f} times at {widths[-1]}. "
+        f"Their loss is at most {(losses.T / bounds).max():.1g} of its bound. The test is that "
+        "every run keeps to both bounds.",
         ratios.max() <= 3 and (bounds >= losses.T).all(),
     )
     return Section(
@@ -137,8 +138,8 @@ def task_gap(plan: Plan, update: Update) -> Section:
     claim = tested(
         "The generalisation gap falls as T^(-1/2) in the number of tasks (Appendix B.2).",
         f"From {counts[0]} to {counts[-1]:,} tasks its mean size goes from {means[0]:.2g} to "
-        f"{means[-1]:.2g}, as T^{exponent(counts, means):.2f}. The test is a power of at most -0.4.",
-        exponent(counts, means) <= -0.4,
+        f"{means[-1]:.2g}, as T^{exponent(counts, means):.2f}. The test is a power under -0.4.",
+        exponent(counts, means) < -0.4,
     )
     return Section(
         "task-gap",

@@ -11,9 +11,10 @@ class Plan:
     figure1_seeds: int = 3
     escape_seeds: int = 20
     escape_steps: int = 1000
-    trigger_seeds: int = 10
+    trigger_seeds: int = 8
     ratio_steps: int = 2000
-    adaptive_steps: int = 3000
+    adaptive_width: int = 500
+    adaptive_steps: int = 6000
     escape_features: tuple[int, ...] = (2, 3, 4, 6, 8, 12)  # twice each divides the width
     escape_dims: tuple[int, ...] = (8, 16, 32, 64, 128)
     rate_features: tuple[int, ...] = (2, 3, 5)

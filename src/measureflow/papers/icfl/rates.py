@@ -14,7 +14,7 @@ from measureflow.papers.icfl.triggers import GAMMA
 from measureflow.papers.sections import Claim, Section, Update, exponent, tested, verdict_of
 from measureflow.report.style import COLOURS, GUIDE, fit_y_axis, only_x_ticks, panels
 
-_ESCAPE_STEP, _ESCAPE_WIDTH, _RECORD_EVERY = 0.005, 48, 10
+_ESCAPE_STEP, _ESCAPE_WIDTH, _RECORD_EVERY = 0.01, 48, 10
 _RATE_STEP, _RATE_INPUTS = 0.05, 6
 
 
@@ -52,7 +52,7 @@ def escape_time(plan: Plan, update: Update) -> Section:
         "escape-time",
         "The time to leave a saddle",
         figure,
-        "Each dot is a seed, and the line joins the medians. Time runs from the first perturbation.",
+        "Each dot is a seed, and the line joins the medians. Time runs from the first move.",
         claims,
         f"The exact saddle with {_ESCAPE_WIDTH} erf neurons, and step size {_ESCAPE_STEP}. The "
         "paper conjectures a polynomial time, and its Theorem 5.5 gives k^3 at this loss, and a "
@@ -77,55 +77,39 @@ def _escape_times(k: int, d: int, plan: Plan) -> list[float]:
 
 
 def lowest_band(plan: Plan, update: Update) -> Section:
-    figure, axes = panels(1, 2)
-    flows = ("Plain flow", "With birth-death")
-    powers: dict[str, list[float]] = {name: [] for name in flows}
+    figure, (panel,) = panels(size=(6, 3.8))
+    powers, jumps = [], 0.0
     for k in plan.rate_features:
         teacher = Teacher.random(_RATE_INPUTS, k, width=8, activation="erf")
         risk = FeatureRisk(teacher, expectation="exact", evaluation_size=256)
         rebirth = BirthDeath(GAMMA, risk.prior, when=DensityRatio(GAMMA, risk.prior, rest=False))
-        for panel, name, events in zip(axes, flows, ([], [rebirth]), strict=True):
-            flow = Flow(risk, GradientDescent(_RATE_STEP), events=events)
-            history = run(
-                flow, risk.prior, particles=plan.head_width, steps=plan.rate_steps
-            ).history
-            times, losses = history["time"][1:], history["loss"][1:]
-            late = times >= times[-1] / 10
-            in_band = losses[late].max() <= 0.49 / k
-            powers[name].append(exponent(times[late], losses[late]) if in_band else np.nan)
-            jumps = f", {history['birth_death'][-1]:.0f} rebirths" if events else ""
-            panel.loglog(times, losses, label=f"k = {k}{jumps}")
-        update("The lowest band", len(powers[name]), len(plan.rate_features))
-    axes[1].sharey(axes[0])
-    for panel, name in zip(axes, flows, strict=True):
-        panel.plot(times, 3 * losses[0] * times[0] / times, "--", color=GUIDE, label="1/t")
-        panel.set(xlabel="time t", ylabel="loss", title=name)
-        fit_y_axis(panel, losses, log=True)
-        panel.autoscale(axis="y")
-        panel.legend(frameon=False, fontsize=9)
-
-    def falls(claim: str, name: str) -> Claim:
-        holds = np.array(powers[name]) <= -0.9
-        found = ", ".join(
-            f"{power:.2f} at k = {k}"
-            for k, power in zip(plan.rate_features, powers[name], strict=True)
-        )
-        return Claim(
-            claim,
-            f"Over the last nine tenths of a run, the power of t is {found}. The test is a power "
-            "of at most -0.9, with the loss below 0.49 r.",
-            verdict_of(holds),
-        )
-
+        flow = Flow(risk, GradientDescent(_RATE_STEP), events=[rebirth])
+        result = run(flow, risk.prior, particles=plan.head_width, steps=plan.rate_steps)
+        times, losses = result.history["time"][1:], result.history["loss"][1:]
+        late = times >= times[-1] / 10
+        in_band = losses[late].max() <= 0.49 / k
+        powers.append(exponent(times[late], losses[late]) if in_band else np.nan)
+        jumps += result.metrics["birth_death"]
+        panel.semilogx(times, losses, label=f"k = {k}")
+        update("The lowest band", len(powers), len(plan.rate_features))
+    panel.plot(times, 3 * losses[0] * times[0] / times, "--", color=GUIDE, label="1/t")
+    panel.set(xlabel="time t", ylabel="loss")
+    fit_y_axis(panel, losses, log=True)
+    panel.legend(frameon=False)
+    found = (f"{p:.2f} at k = {k}" for k, p in zip(plan.rate_features, powers, strict=True))
+    claim = Claim(
+        "Below every saddle, the loss falls at least as fast as 1/t (Theorem 5.2).",
+        f"Over the last nine tenths of a run, the power of t is {', '.join(found)}, with "
+        f"{jumps:.0f} rebirths. The test is a power of at most -0.9, and a loss below 0.49 r.",
+        verdict_of(np.array(powers) <= -0.9),
+    )
     return Section(
         "lowest-band",
         "The rate below every saddle",
         figure,
         "The theorem bounds the loss by a constant over t, so a faster fall agrees with it.",
-        [
-            falls("With birth-death, the loss then falls as 1/t (Theorem 5.2).", flows[1]),
-            falls("Beyond the paper: so it does without birth-death.", flows[0]),
-        ],
+        [claim],
         f"Exact expectations, {plan.head_width} erf neurons, {_RATE_INPUTS} inputs, and step size "
-        f"{_RATE_STEP}. Birth-death goes by the density ratio, with a threshold of {GAMMA}.",
+        f"{_RATE_STEP}. As in the theorem, birth-death goes by the density ratio. Its threshold is "
+        f"{GAMMA}.",
     )

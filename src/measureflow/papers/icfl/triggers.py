@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from measureflow.core.measure import Measure
@@ -13,6 +14,7 @@ from measureflow.flow.result import Result
 from measureflow.flow.steppers import GradientDescent
 from measureflow.flow.triggers import AdaptivePlateau, DensityRatio, Plateau, Trigger
 from measureflow.icl.instances import FeatureRisk, exact_saddle
+from measureflow.icl.teacher import Teacher
 from measureflow.papers.icfl.plan import Plan
 from measureflow.papers.icfl.saddle import STEP_SIZE
 from measureflow.papers.sections import Claim, Section, Update, tested
@@ -34,7 +36,7 @@ def density_ratio(plan: Plan, update: Update) -> Section:
     left.set(yscale="log", title="From the exact saddle")
     _draw(right, runs, "ratio")
     right.axhline(GAMMA, color=GUIDE, linestyle="--", linewidth=1)
-    right.set(ylabel="least density ratio", title=f"The threshold is {GAMMA}")
+    right.set(ylabel="least density ratio", title=f"The threshold is {GAMMA}", ylim=(-0.01, 0.2))
 
     histories = [result.history for result in runs["by the density ratio"]]
     ends = [history["ratio"][-1] for history in histories]
@@ -62,16 +64,21 @@ def density_ratio(plan: Plan, update: Update) -> Section:
 
 
 def adaptive(plan: Plan, update: Update) -> Section:
-    (exact, saddle), (sampled, _) = exact_saddle(), exact_saddle(expectation="sampled")
+    exact, saddle = exact_saddle()
+    reference = float(exact.loss(saddle, None, None))
     rules = {
         "no birth-death": None,
         "fixed threshold": Plateau(rest=False),
-        "following the loss": AdaptivePlateau(float(exact.loss(saddle, None, None))),
+        "following the loss": AdaptivePlateau(reference),
     }
     early = _runs(exact, saddle, rules, plan.trigger_seeds, plan.escape_steps, update)
-    late = _runs(sampled, saddle, rules, plan.trigger_seeds, plan.adaptive_steps, update)
+    with jax.enable_x64(False):
+        sampled, seeds = FeatureRisk(Teacher.random(20, 5)), plan.figure1_seeds
+        fresh = Measure.of(sampled.prior(jax.random.key(0), plan.adaptive_width))
+        late = _runs(sampled, fresh, rules, seeds, plan.adaptive_steps, update, step_size=0.1)
     figure, (left, right) = panels(1, 2)
-    for panel, runs, title in (left, early, "Exact expectations"), (right, late, "Sampled prompts"):
+    titles = "From the exact saddle", "Figure 1's fast regime"
+    for panel, runs, title in zip((left, right), (early, late), titles, strict=True):
         _draw(panel, runs, "loss")
         panel.set(yscale="log", title=title)
 
@@ -95,12 +102,12 @@ def adaptive(plan: Plan, update: Update) -> Section:
         "adaptive",
         "Thresholds that follow the loss",
         figure,
-        "Left: plain descent stays on the saddle. Right: the prompts' noise moves it off, but that "
-        "noise also keeps firing a fixed threshold.",
+        "Left: plain descent stays on the saddle, and the two rules do the same. Right: near the "
+        "minimum, the prompts' noise keeps firing a fixed threshold.",
         claims,
-        f"The exact saddle, {plan.trigger_seeds} paired seeds. At the saddle's loss both rules ask "
-        "for 1% progress in 100 steps. Below it, one asks for progress of order L^4 and waits for "
-        "a time of order 1/L^2, as in Theorem 5.5. Figures are medians.",
+        f"{plan.trigger_seeds} paired seeds on the left, and {seeds} on the right. At the saddle's "
+        "loss both rules ask for 1% progress in 100 steps. Below it, one asks for progress of "
+        "order L^4 and waits for a time of order 1/L^2, as in Theorem 5.5. Figures are medians.",
     )
 
 
@@ -111,22 +118,24 @@ def _runs(
     seeds: int,
     steps: int,
     update: Update,
+    step_size: float = STEP_SIZE,
     **options: Any,
 ) -> Runs:
     runs: dict[str, list[Result]] = {name: [] for name in rules}
     for name, rule in rules.items():
         events = [BirthDeath(GAMMA, risk.prior, when=rule)] if rule else []
-        flow = Flow(risk, GradientDescent(STEP_SIZE), events=events)
+        flow = Flow(risk, GradientDescent(step_size), events=events)
         for seed in range(seeds):
-            runs[name].append(run(flow, start, steps=steps, seed=seed, record_every=50, **options))
+            runs[name].append(run(flow, start, steps=steps, seed=seed, **options))
             update(f"Triggers: {name}", seed + 1, seeds)
     return runs
 
 
 def _draw(panel: Any, runs: Runs, column: str) -> None:
-    for colour, (name, results) in zip(COLOURS, runs.items(), strict=False):
+    for index, (name, results) in enumerate(runs.items()):
+        colour, width = COLOURS[index], 0.9 * (len(runs) - index)  # so that none hides another
         for history in (result.history for result in results):
-            panel.plot(history["step"], history[column], color=colour, alpha=0.5, linewidth=0.9)
+            panel.plot(history["step"], history[column], color=colour, alpha=0.6, linewidth=width)
         panel.plot([], [], color=colour, label=name)
     panel.set(xlabel="step", ylabel=column)
     panel.legend(frameon=False, fontsize=9)

@@ -23,6 +23,11 @@ class Plan:
     lengths: tuple[int, ...] = (3, 10, 30)
     noises: tuple[float, ...] = (0.1, 0.3, 1.0)
     readouts: tuple[str, ...] = ("1 linear layer", "2 softmax heads", "3 linear layers", "ridge")
+    index_dims: tuple[int, ...] = (8, 16, 32)
+    index_ranks: tuple[int, ...] = (2, 3, 4)
+    index_lengths: tuple[int, ...] = (4, 8, 16, 32, 64, 128, 256)
+    index_steps: int = 6000
+    curve_prompts: int = 256
 
     def train(
         self,

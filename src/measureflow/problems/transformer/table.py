@@ -66,6 +66,8 @@ class TransformerTable(LossKeys, NetworksTable):
         return self
 
     def default_optimizer(self) -> dict[str, Any]:
+        if self.attention.kind == "full":  # under Adam it stays far longer near least squares
+            return {"kind": "muon", "step_size": 0.02, "schedule": "cosine"}
         return {"kind": "adam", "step_size": 0.01, "schedule": "cosine"}
 
     def kernels(self, bits: int) -> list[tuple[str, int]]:
