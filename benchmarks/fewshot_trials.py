@@ -20,6 +20,7 @@ from measureflow.fewshot.training import selection
 
 KINDS = "line", "plateau", "growth", "count", "yes/no"
 WEEKS = np.arange(8)
+FIRST_SEED = 6000  # lower seeds guided the design
 
 
 def outcomes(kind, effects, rng):
@@ -61,15 +62,18 @@ def trial(seed, kind, subjects, effect):
     }
 
 
+def designs(count, sizes):
+    effects = [*np.random.default_rng(FIRST_SEED).uniform(0.3, 2, count), *[0.0] * (count // 2)]
+    return zip(itertools.count(FIRST_SEED), itertools.cycle(KINDS), itertools.cycle(sizes), effects)
+
+
 def main(count, only=None):
     sizes = (150,) if only == "networks" else (10, 20, 40, 60)
     if only:
         selection._ENOUGH_HELD_OUT, selection._EPISODES = 1, 60  # one small fold
         dropped = "families_for" if only == "networks" else "candidates_for"
         setattr(selection, dropped, lambda *_: [])
-    effects = [*np.random.default_rng(0).uniform(0.3, 2, int(count)), *[0.0] * (int(count) // 2)]
-    designs = zip(itertools.count(), itertools.cycle(KINDS), itertools.cycle(sizes), effects)
-    results = pd.DataFrame(itertools.starmap(trial, designs))
+    results = pd.DataFrame(itertools.starmap(trial, designs(int(count), sizes)))
     for by in (["effect"], ["effect", "kind"], ["effect", "subjects"]):
         print(results.groupby(by)[["covered", "excludes zero", "mixed"]].mean().round(3))
 

@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 from sklearn.ensemble import RandomForestRegressor
 
-from measureflow import FewShotRegressor
+from measureflow import FewShotRegressor, explain
 from measureflow.fewshot.estimator import predictor_of
+from measureflow.fewshot.model.correction import Correction, Forest
 from measureflow.fewshot.model.forecasts import Context
 from measureflow.fewshot.model.summary import Summary
 from measureflow.fewshot.summary import summary
@@ -61,6 +62,20 @@ def test_it_leaves_the_shared_mean_alone_and_fades_for_long_contexts(models):
         np.full(3, 1e-3), np.array([5, 20, 200])
     )
     np.testing.assert_allclose(scale / scale[0], [1, 1, 0.1])
+
+
+def test_explain_sees_an_input_that_only_the_forest_uses(models):
+    """One stump moves each answer by 0.5, up or down with the sign of x."""
+    predictor, plain = predictor_of(models[1]), explain(models[1]).inputs.loc["x"]
+    children = np.array([[1, 2], [1, 1], [2, 2]])
+    stump = Forest(np.array([0]), np.ones(3, int), np.zeros(3), children, np.array([0, -1e3, 1e3]))
+    step = 0.5 / predictor.ensemble.target.unit
+    ensemble = dataclasses.replace(
+        predictor.ensemble, correction=Correction(stump, 1, 0, step / 1e3)
+    )
+    found = explain(copy.copy(models[1])._become(predictor._replace(ensemble=ensemble))).inputs
+    assert plain.importance < 0.1 and found.shared["x"] == plain.shared
+    assert found.between_tasks["x"] == pytest.approx(0.5, rel=0.15)
 
 
 def test_it_does_not_throw_a_wild_row_far(models):

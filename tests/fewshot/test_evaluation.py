@@ -153,7 +153,7 @@ def scored(tasks=200, **scales):
         for name, s in scales.items()
     ]
     rows = pd.concat(parts * 10).assign(context_rows=5, prediction=0.0, low=-1.645, high=1.645)
-    return score(rows, seed=0, floor=1e-12)
+    return score(rows, seed=0, floor=1e-12, measure="rmse")
 
 
 def test_intervals_are_over_tasks_and_match_the_normal_formula():
@@ -272,6 +272,8 @@ def test_the_command_takes_contexts_in_time_order_and_prints_json(cli, table, tw
 
 def test_errors_by_horizon_and_a_warning_of_different_tasks(two_baselines, monkeypatch):
     class Zero(FewShotRegressor):
+        target_is_count_ = False
+
         def fit(self, X, y, groups, progress):
             return self
 

@@ -1,5 +1,7 @@
 """The mixed model's likelihoods and posteriors, against quadrature and dense solves."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -9,11 +11,12 @@ from measureflow.core.measure import Measure
 from measureflow.fewshot.evaluation import poisson
 from measureflow.fewshot.model.domain import Placed
 from measureflow.fewshot.model.families import FAMILIES, POISSON, Sites
+from measureflow.fewshot.model.forecasts import Forecasts
 from measureflow.fewshot.model.mixed import MixedMember, MixedPrior
 from measureflow.fewshot.model.prior import NOISE_FLOOR
 from measureflow.fewshot.model.terms import Effects, Terms
 from measureflow.fewshot.model.warp import Warp
-from measureflow.fewshot.training import mixed, stacking
+from measureflow.fewshot.training import mixed, stacking, trials
 from measureflow.fewshot.training.evidence import Blocks, Evidence, Hyperprior
 from measureflow.tables.encoding import Expanded
 
@@ -162,3 +165,41 @@ def test_a_gain_is_clear_only_if_it_holds_across_tasks():
     tasks = np.repeat(np.arange(8), 50)
     assert stacking.clearly_less(0.9 + 0.01 * tasks, np.ones(400), tasks)
     assert not stacking.clearly_less(np.where(tasks, 1.05, 0), np.ones(400), tasks)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "mixed_errors", "share"),
+    [
+        ([1.1] * 8, [1.0] * 8, (1, 1)),
+        ([1.1] * 7 + [1.0], [1.0] * 7 + [2.0], (0.5, 0.9)),  # worse, on one task
+        ([1.1] * 7 + [1.0], [1.0] * 7 + [50.0], (0, 0.1)),  # far worse there
+        ([0.8] * 8, [1.0] * 8, (0.2, 0.49)),
+    ],
+)
+def test_the_mixed_model_gives_way_as_far_as_the_networks_outdo_it(theirs, mixed_errors, share):
+    tasks, signs = np.repeat(np.arange(8), 4), np.tile([[1, 1, -1, -1], [1, -1, 1, -1]], 8)
+    means = np.array([theirs, mixed_errors])[:, tasks] * signs
+    forecasts = Forecasts(means, means**2, means**2, 0 * tasks)
+    assert share[0] <= stacking.with_mixed(forecasts, 0.0 * tasks, tasks, 4, False)[-1] <= share[1]
+
+
+def test_past_the_highest_count_seen_a_mean_grows_in_a_straight_line():
+    free = member("count", 1, np.array([[0.5]]), np.zeros((2, 2)), [-20.0])
+    model = dataclasses.replace(free, prior=free.prior._replace(top=np.log(10)))
+    x = np.array([0.0, 2, 6, 9])
+    rates = np.exp(0.3 + 0.8 * x + 0.125)
+    found = model.adapt(placed([]), np.zeros((1, 0))).moments(placed(x))[0][0]
+    np.testing.assert_allclose(
+        found, np.where(rates < 10, rates, 10 + 10 * np.log(rates / 10)), 1e-5
+    )
+    high = model.adapt(placed([6.0]), np.array([[200.0]])).moments(placed([6.0]))[0]
+    assert high == pytest.approx(200, rel=0.02)
+
+
+def test_a_lift_finds_the_floor_and_the_factor_of_a_counts_mean():
+    rng = np.random.default_rng(0)
+    mean, sizes = rng.normal(1, 2, 40_000), np.tile([0, 5], 20_000)
+    y = rng.poisson(np.where(sizes, 0.1 + mean.clip(0), 0.4 + 2 * mean.clip(0)))
+    lift = trials.lift_of(mean, 1.0 * y, sizes)
+    np.testing.assert_allclose([lift.floors, lift.factors], [[0.4, 0.1], [2, 1]], atol=0.03)
+    np.testing.assert_allclose(lift(np.ones(1), np.ones(1), 10_000), 1, atol=1e-3)

@@ -1,5 +1,7 @@
 """Small trials whose truth is known: contrasts, counts, a yes/no, and what tasks share."""
 
+import copy
+import dataclasses
 import json
 from pathlib import Path
 
@@ -9,8 +11,10 @@ import pytest
 from scipy import special, stats
 
 import measureflow as mf
+from measureflow.fewshot.estimator import predictor_of
 from measureflow.fewshot.evaluation import comparison, evaluate
 from measureflow.fewshot.summary import summary
+from measureflow.fewshot.training import mixed
 
 pytestmark = pytest.mark.filterwarnings("ignore::measureflow.MeasureflowWarning")
 
@@ -104,6 +108,20 @@ def test_an_effects_band_is_the_doubt_about_the_mean_and_not_the_spread_of_tasks
     np.testing.assert_allclose(effect.high - effect.low, 2 * 1.69 * spread / 20**0.5, rtol=0.2)
 
 
+def test_a_huge_target_only_scales_what_is_explained_and_suggested(model):
+    predictor = predictor_of(model)
+    target = predictor.ensemble.target._replace(unit=predictor.ensemble.target.unit * 1e200)
+    ensemble = dataclasses.replace(predictor.ensemble, target=target)
+    huge = copy.copy(model)._become(predictor._replace(ensemble=ensemble))
+    ours, usual = mf.explain(huge), mf.explain(model)
+    np.testing.assert_allclose(ours.inputs / 1e200, usual.inputs)
+    np.testing.assert_allclose(
+        ours.effect("week").iloc[:, 1:] / 1e200, usual.effect("week").iloc[:, 1:]
+    )
+    assert ours.task_level / 1e200 == pytest.approx(usual.task_level)
+    pd.testing.assert_frame_equal(mf.suggest(huge, LAST), mf.suggest(model, LAST))
+
+
 def test_a_contrast_refuses_what_it_cannot_answer(model):
     with pytest.raises(mf.InputError, match="2 rows and second has 1"):
         mf.contrast(model, LAST, LAST[:1])
@@ -130,6 +148,32 @@ def test_a_count_gets_whole_quantiles_and_no_false_certainty(counts):
     assert np.mean(rows.y > rows["q0.95"]) < 0.07 and np.mean(rows.y < rows["q0.05"]) < 0.05
     assert np.mean(rows.y >= rows["q0.95"]) > 0.05
     assert counts.predict(trial(ticks)[INPUTS]).mean() == pytest.approx(trial(ticks).y.mean(), 0.3)
+
+
+def test_networks_alone_keep_a_counts_mean(small_search):
+    table = trial(ticks, subjects=200)
+    with small_search():
+        model = fit(table, max_steps=150)
+    assert model.predict(table[INPUTS]).mean() == pytest.approx(table.y.mean(), 0.25)
+
+
+@pytest.mark.parametrize("outcome", [lines, ticks, lambda *given: lines(*given) > 1])
+@pytest.mark.parametrize("candidates", [("flexible",), MIXED])
+def test_the_covariance_that_suggest_reads_adds_up_to_the_predicted_std(
+    small_search, outcome, candidates
+):
+    table = trial(outcome)
+    with small_search(candidates):
+        task = fit(table, max_steps=20).adapt(table[INPUTS][:2], table.y[:2])
+    X = pd.DataFrame({"week": [2, 7, 60], "arm": "placebo"})
+    covariance, noise = task.predict_covariance(X)
+    np.testing.assert_allclose(covariance.diagonal() + noise, task.predict(X, True)[1] ** 2)
+
+
+def test_the_folds_of_a_large_table_share_one_fit_of_the_variances(counts, monkeypatch):
+    monkeypatch.setattr(mixed, "SMALL_ROWS", 100)
+    shared = fit(trial(ticks), n_jobs=2)
+    np.testing.assert_allclose(shared.predict(LAST, True), counts.predict(LAST, True))
 
 
 def test_a_wild_count_is_flagged_and_a_negative_one_refused(counts):
@@ -219,6 +263,8 @@ def test_evaluate_sets_a_count_beside_the_poisson_mixed_model(monkeypatch):
     np.testing.assert_allclose(
         rows.log_loss, -stats.poisson.logpmf(rows.actual, rows.prediction), 1e-3
     )
+    assert scores.ratio["context mean"] == pytest.approx(ours / plain)
+    assert "times the log loss" in result.verdicts[3]
     assert "log loss" in repr(result) and "log_loss" in json.loads(result.to_json())["scores"][0]
 
 

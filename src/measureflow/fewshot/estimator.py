@@ -167,7 +167,9 @@ class FewShotRegressor(RegressorMixin, TransformerMixin, BaseEstimator):
     def predict_covariance(self, X: Any) -> tuple[Float[np.ndarray, "rows rows"], PerRow]:
         """The adapted task's covariance at these rows without noise, and the noise's variance."""
         predictor, table = self._encoded(X)
-        return predictor.ensemble.covariance(predictor.context, table)
+        covariance, noise = predictor.ensemble.covariance(predictor.context, table)
+        unit = predictor.ensemble.target.unit
+        return covariance * unit * unit, noise * unit * unit
 
     def predict_tasks(
         self,
@@ -259,7 +261,8 @@ class FewShotRegressor(RegressorMixin, TransformerMixin, BaseEstimator):
         self.time_name_: str | None = facts["time_name_"]
         self.exposure_name_: str | None = facts.get("exposure_name_")
         self.target_labels_ = tuple(self.target_format_.get("labels", ())) or None
-        self.target_is_count_, target = ensemble.is_count, ensemble.target
+        target = ensemble.target
+        self.target_is_count_ = bool(target.is_count)
         self.target_bounds_ = tuple(float(np.round(b * target.unit)) for b in target.bounds)
         self.selection_ = pd.DataFrame(facts["selection"]) if facts["selection"] else None
         self.forest_gain_ = ensemble.correction.gain if ensemble.correction else 0.0

@@ -4,10 +4,12 @@ An input's importance is the root of its total-effect variance, which Jansen's e
 half the mean squared change in the prediction when that input alone is drawn again. Rare values
 are drawn more often than they occur, and weighted down. A new task is the shared mean plus a random
 function, so the variance has a part for each. An input that never varies within a task has only
-the first: its own effect in a task is just that task's level.
+the first: its own effect in a task is just that task's level. Variances are in squares of the
+target's unit, so that they cannot overflow.
 """
 
 import dataclasses
+import functools
 import json
 
 import numpy as np
@@ -16,7 +18,7 @@ from jaxtyping import Float
 
 from measureflow.errors import InputError
 from measureflow.fewshot.estimator import FewShotRegressor, predictor_of
-from measureflow.fewshot.model.forecasts import PerRow
+from measureflow.fewshot.model.forecasts import Context, PerRow
 from measureflow.fewshot.predictor import Predictor
 from measureflow.fewshot.printing import aligned, readable
 from measureflow.tables.encoding import Compact
@@ -27,6 +29,7 @@ _WIDE, _ROWS_IF_WIDE = 100, 64  # inputs, and the rows that each then gets
 _GRID = 21
 _BACKGROUND, _BACKGROUND_OF_SPREAD = 64, 16  # rows that a main effect is averaged over
 _KINDS_OF_TASK = 8  # draws of the inputs that are constant within a task
+_DRAWN_TASKS, _DRAWN_ROWS = 16, 5  # of the contexts through which a forest is seen
 _HEADER = ("input", "importance", "shared", "between tasks")
 
 
@@ -72,14 +75,14 @@ class Explanation:
         def averaged(rows: np.ndarray) -> np.ndarray:
             return rows.reshape(count, _BACKGROUND, *rows.shape[1:]).mean(1)
 
-        mean, margins = averaged(task.mean(swept(_BACKGROUND))), np.full((2, 1), np.nan)
+        mean, margins = task.unit * averaged(task.mean(swept(_BACKGROUND))), np.full((2, 1), np.nan)
         if task.ensemble.shared_freedom is not None:
             margins = task.ensemble.margins(swept(_BACKGROUND), averaged)
         least, most = self.model.target_bounds_
         low, high = np.clip(mean + margins, least, most)
         averages = task.covariance_within(swept(few)).reshape(count, few, count, few).mean((1, 3))
         centred = averages.diagonal() - 2 * averages.mean(0) + averages.mean()
-        spread = np.sqrt(centred.clip(0)) * (name not in task.constants)
+        spread = task.unit * np.sqrt(centred.clip(0)) * (name not in task.constants)
         columns = {"mean": mean, "between_tasks": spread, "low": low, "high": high}
         return pd.DataFrame({"value": values.array} | columns)
 
@@ -146,8 +149,9 @@ def explain(model: FewShotRegressor) -> Explanation:
         weights = task.weights(name)[np.array(draws)].prod(0)
         variances.loc[name] = np.average([shared, own], 1, weights).clip(0) / 2
     variances.insert(0, "importance", variances.sum(axis=1))
-    ranked = np.sqrt(variances).sort_values("importance", ascending=False, kind="stable")
-    level = max(task.covariance_within(rows).mean(), 0.0) ** 0.5
+    sizes = task.unit * np.sqrt(variances)
+    ranked = sizes.sort_values("importance", ascending=False, kind="stable")
+    level = task.unit * max(task.covariance_within(rows).mean(), 0.0) ** 0.5
     return Explanation(model, task, ranked, level)
 
 
@@ -159,12 +163,13 @@ class _NewTask:
 
     def __init__(self, predictor: Predictor) -> None:
         facts, encoder, self.ensemble, _ = self._predictor = predictor.unadapted()
-        domain = self.ensemble.domain
+        domain, self.unit = self.ensemble.domain, self.ensemble.target.unit
         rare, self._weights = domain.rarities or (domain.quantiles, np.ones_like(domain.quantiles))
         self.X, self.rare_X = encoder.frame(domain.typical()), encoder.frame(rare)
         self.table, self.rare = encoder.compact(self.X), encoder.compact(self.rare_X)
         self.constants: list[str] = facts.get("task_constants", [])
         self._owners = np.array([cell.column for cell in encoder.cells])
+        self._fixed = np.isin(self._owners, self.constants)
 
     def weights(self, name: str) -> PerRow:
         return self._weights[:, np.argmax(self._owners == name)]
@@ -174,16 +179,15 @@ class _NewTask:
         return np.where(self._owners == name, donors, rows)
 
     def mean(self, table: Compact) -> PerRow:
-        return self._predictor.predict(table).prediction
+        return self._predictor.predict(table).prediction / self.unit
 
     def covariance(self, table: Compact) -> Float[np.ndarray, "rows rows"]:
         return self.ensemble.covariance(self._predictor.context, table, own=True)[0]
 
     def covariance_within(self, table: Compact) -> Float[np.ndarray, "rows rows"]:
         """Of rows that agree, as one task's do, in the inputs that never vary within a task."""
-        fixed = np.isin(self._owners, self.constants)
         kinds = self.table[: _KINDS_OF_TASK if self.constants else 1]
-        return np.mean([self.covariance(np.where(fixed, kind, table)) for kind in kinds], axis=0)
+        return np.mean([self.covariance(np.where(self._fixed, kind, table)) for kind in kinds], 0)
 
     def variance_of_change(self, before: Compact, after: Compact) -> PerRow:
         variance, changed = np.zeros(len(before)), np.flatnonzero((before != after).any(1))
@@ -191,7 +195,30 @@ class _NewTask:
             rows = changed[start : start + _PAIRS]
             joint = self.covariance(np.concatenate([before[rows], after[rows]]))
             variance[rows] = joint.diagonal().reshape(2, -1).sum(0) - 2 * joint.diagonal(len(rows))
-        return variance
+        return variance + (self._added_by_forest(before, after) if self.ensemble.correction else 0)
+
+    def _added_by_forest(self, before: Compact, after: Compact) -> PerRow:
+        """To the squared change. It acts only given a context, so the model draws some."""
+        tasks = np.arange(len(before)) % _DRAWN_TASKS
+        pair = [np.where(self._fixed, self.table[tasks], rows) for rows in (before, after)]
+        squares = []
+        for ensemble in (self.ensemble, dataclasses.replace(self.ensemble, correction=None)):
+            first, second = (ensemble.predict(self._drawn, rows, tasks).prediction for rows in pair)
+            squares.append(((second - first) / self.unit) ** 2)
+        return squares[0] - squares[1]
+
+    @functools.cached_property
+    def _drawn(self) -> Context:
+        """In a forecast, each context is the earliest of its task's rows."""
+        rng, time, contexts = np.random.default_rng(0), self.ensemble.time_cell, []
+        for task, rows in enumerate(np.split(self.table, _DRAWN_TASKS)):
+            rows = rows if time is None else rows[np.argsort(rows[:, time])]
+            rows = np.where(self._fixed, self.table[task], rows[:_DRAWN_ROWS])
+            covariance, noise = self.ensemble.covariance(self._predictor.context, rows)
+            y = rng.multivariate_normal(self.mean(rows), covariance + np.diag(noise))
+            y = self.unit * y.clip(*self.ensemble.target.extremes)
+            contexts.append((rows, y, np.full(len(y), task)))
+        return Context(*map(np.concatenate, zip(*contexts, strict=True)))
 
 
 def _grid(typical: pd.Series, rare: pd.Series) -> pd.Series:

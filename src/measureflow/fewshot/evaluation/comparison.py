@@ -148,7 +148,9 @@ def evaluate(
     assert shown is not None, "every size fits some held-out task"
     predictions = pd.concat(parts, ignore_index=True).drop(columns="episode")
     floor = 1e-9 * (np.abs(table.y).max() or 1.0)
-    options: dict[str, Any] = {"seed": seed, "floor": floor, "yes_no": bool(table.target_labels)}
+    is_count = table.is_count and shown[0].target_is_count_
+    measure = "brier" if table.target_labels else "log_loss" if is_count else "rmse"
+    options: dict[str, Any] = {"seed": seed, "floor": floor, "measure": measure}
     return Evaluation(
         scores.score(predictions, **options),
         target=name_of(y) or "y",

@@ -41,9 +41,9 @@ def by_horizon(scores: pd.DataFrame, target: str) -> Picture:
 def _scores(scores: pd.DataFrame, ticks: Sequence[str], across: str, target: str) -> Figure:
     error, title = listings.error_of(scores)
     titles = {error: f"{title} of {label(target)}"}
-    if error == "brier":
+    if "log_loss" in scores:
         titles["log_loss"] = "Log loss"
-    else:
+    if error != "brier":
         titles |= {"coverage": "Rows in the 90% interval", "width": "Mean width of the interval"}
     figure, axes = panels(1, len(titles), (10.6 / len(titles), 4.0))
     methods = scores.groupby("method", sort=False)

@@ -12,6 +12,7 @@ import pandas as pd
 
 MODEL = "measureflow"
 Z90 = NormalDist().inv_cdf(0.95)
+MEASURES = {"rmse": "error", "brier": "Brier score", "log_loss": "log loss"}
 _DRAWS = 2000
 _FEWEST_TO_JUDGE = 5
 _NEGLIGIBLE = 0.01
@@ -19,22 +20,22 @@ _SUREST = 1e-3  # a baseline that says 0 or 1 would have an infinite log loss
 _HORIZONS = np.array([0, 1, 2, 3, 4, 7, 13, 25, 49])  # where each band starts
 
 
-def score(predictions: pd.DataFrame, seed: int, floor: float, yes_no: bool = False) -> pd.DataFrame:
+def score(predictions: pd.DataFrame, seed: int, floor: float, measure: str) -> pd.DataFrame:
     """A row for each context size and method. Errors below ``floor`` count as equal.
 
     ``predictions`` has ``context_rows``, ``method``, ``task``, ``actual``, ``prediction``, ``low``
-    and ``high``. ``ratio`` is the model's RMSE, or Brier score, over the method's. ``_low`` and
-    ``_high`` bound 95% intervals.
+    and ``high``. ``ratio`` is the model's ``measure`` over the method's: one of ``MEASURES``.
+    ``_low`` and ``_high`` bound 95% intervals.
     """
     records = [
         {"context_rows": size} | record
         for size, part in predictions.groupby("context_rows")
-        for record in _records(part, seed, floor, yes_no)
+        for record in _records(part, seed, floor, measure)
     ]
     return pd.DataFrame(records)
 
 
-def by_horizon(predictions: pd.DataFrame, seed: int, floor: float, yes_no: bool) -> pd.DataFrame:
+def by_horizon(predictions: pd.DataFrame, seed: int, floor: float, measure: str) -> pd.DataFrame:
     """The same for each band of horizons, where there is a context to count them from."""
     rows = predictions[predictions["context_rows"] > 0]
     bands = np.searchsorted(_HORIZONS, rows["horizon"], "right")
@@ -42,16 +43,16 @@ def by_horizon(predictions: pd.DataFrame, seed: int, floor: float, yes_no: bool)
     for (size, _), part in rows.groupby([rows["context_rows"], bands]):
         first, last = int(part["horizon"].min()), int(part["horizon"].max())
         key = {"context_rows": size, "horizon": first, "horizon_last": last}
-        records += [key | record for record in _records(part, seed, floor, yes_no)]
+        records += [key | record for record in _records(part, seed, floor, measure)]
     return pd.DataFrame(records)
 
 
-def _records(part: pd.DataFrame, seed: int, floor: float, yes_no: bool) -> list[dict[str, Any]]:
+def _records(part: pd.DataFrame, seed: int, floor: float, measure: str) -> list[dict[str, Any]]:
     actual, mean, width = part["actual"], part["prediction"], part["high"] - part["low"]
     covered = actual.between(part["low"] - floor, part["high"] + floor).astype(float)
     per_row = pd.DataFrame({"rows": 1.0, "square": (mean - actual) ** 2, "width": width})
     per_row["coverage"] = covered.where(width.notna())
-    if yes_no:
+    if measure == "brier":
         per_row["log_loss"] = -np.log((1 - abs(mean - actual)).clip(_SUREST, 1 - _SUREST))
     elif "log_loss" in part:
         per_row["log_loss"] = part["log_loss"]
@@ -63,15 +64,15 @@ def _records(part: pd.DataFrame, seed: int, floor: float, yes_no: bool) -> list[
     for method in part["method"].unique():
         rows, *totals = (weights @ sums.loc[method].to_numpy()).T
         means[method] = dict(zip(sums.columns[1:], totals / rows, strict=True))
-    rmse = {method: np.sqrt(own["square"]) for method, own in means.items()}
+    errors = {}
+    for method, own in means.items():
+        rmse = np.sqrt(square := own.pop("square"))
+        means[method] = {"rmse": rmse} | own | ({"brier": square} if measure == "brier" else {})
+        errors[method] = np.maximum(means[method][measure], floor if measure == "rmse" else 1e-18)
     records = []
     for method, own in means.items():
-        ratio = np.maximum(rmse[MODEL], floor) / np.maximum(rmse[method], floor)
-        measures = {"rmse": rmse[method], "ratio": ratio**2 if yes_no else ratio}
-        measures |= {"coverage": own["coverage"], "width": own["width"]}
-        measures |= {"brier": own["square"]} if yes_no else {}
-        measures |= {"log_loss": own["log_loss"]} if "log_loss" in own else {}
-        record = {"method": method, "tasks": tasks}
+        measures = own | {"ratio": errors[MODEL] / errors[method]}
+        record = {"method": method, "tasks": tasks, "ratio_of": measure}
         for name, draws in measures.items():
             low, high = np.quantile(draws[1:], [0.025, 0.975])
             record |= {name: draws[0], f"{name}_low": low, f"{name}_high": high}
@@ -81,7 +82,9 @@ def _records(part: pd.DataFrame, seed: int, floor: float, yes_no: bool) -> list[
 
 def verdict(scores: pd.DataFrame) -> str:
     """For one context size. The model wins only if it clearly beats every baseline."""
-    rivals = scores[scores["method"] != MODEL].sort_values("rmse", kind="stable")
+    rivals = scores[scores["method"] != MODEL].sort_values(
+        scores["ratio_of"].iloc[0], kind="stable"
+    )
     if rivals["tasks"].iloc[0] < _FEWEST_TO_JUDGE:
         return "too few held-out tasks to say which method is best"
     if (ahead := (rivals["ratio_low"] > 1) & (rivals["ratio"] > 1 + _NEGLIGIBLE)).any():
@@ -117,5 +120,5 @@ def tasks_warning(scores: pd.DataFrame) -> str | None:
 
 
 def _relative(rival: pd.Series) -> str:
-    what = "Brier score" if "brier" in rival else "error"
+    what = MEASURES[rival.ratio_of]
     return f"{rival.ratio:.2f} ({rival.ratio_low:.2f} to {rival.ratio_high:.2f}) times the {what}"

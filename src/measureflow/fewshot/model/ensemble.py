@@ -56,8 +56,8 @@ class Ensemble:
         return (*self.members, self.mixed) if self.mixed else self.members
 
     @property
-    def is_count(self) -> bool:
-        return self.mixed is not None and self.mixed.family == "count"
+    def mixed_leads(self) -> bool:
+        return self.mixed is not None and bool(self.weights[-1] >= 0.5)
 
     def predict(
         self,
@@ -67,33 +67,20 @@ class Ensemble:
         levels: Sequence[float] = (),
         workers: int = 1,
     ) -> Prediction:
-        context, target, calibration = self._in_units(context), self.target, self.calibration
-        known, asked = self._within_reach(context, query, tasks)
-        forecasts = forecast(self.domain, self.everyone, known, asked, tasks, workers)
-        if self.is_count:  # a network below zero must not cancel the mixed model's rate
-            forecasts = forecasts._replace(means=forecasts.means.clip(0))
-        mean, variance, misfit = forecasts.blend(self.weights)
-        count, summary = forecasts.context_rows, Summary.of(context, query, tasks, self.time_cell)
+        target, calibration = self.target, self.calibration
+        mean, std, _, misfit, summary = self._moments(context, query, tasks, workers)
+        count, quantiles = summary.rows, np.empty((len(query), len(levels)))
         poor_fit = misfit > np.interp(count, calibration.sizes, calibration.misfit_limit)
-        if self.correction:
-            shift = self.correction.shift(query, mean, np.sqrt(variance), summary)
-            mean += np.maximum(shift, -mean / 2) if self.is_count else shift
-        quantiles = np.empty((len(query), len(levels)))
         if target.is_binary:
-            mean = calibration.probability(mean)
             quantiles[:] = np.array(levels) > 1 - mean[:, None]
-            return Prediction(mean, np.sqrt(mean * (1 - mean)), count, poor_fit, quantiles)
-        bounds = target.bounds.unless_passed(summary.least, summary.greatest)
-        std = np.sqrt(variance) * calibration.factor(count, summary.horizon)
-        if self.mixed is None or self.mixed.prior.exposure is None:
-            mean, std = self._plausible(mean, std, summary, query)
-        mean, std = np.clip(mean, *bounds), np.minimum(std, (bounds.high - bounds.low) / 2)
-        if self.is_count:
+            return Prediction(mean, std, count, poor_fit, quantiles)
+        if target.is_count:
             mean, std = mean * target.unit, std * target.unit
             latent = POISSON.latent(mean, std**2)
             for i, level in enumerate(levels):
                 quantiles[:, i] = POISSON.quantile(level, *latent)
             return Prediction(mean, std, count, poor_fit, quantiles)
+        bounds = target.bounds.unless_passed(summary.least, summary.greatest)
         for i, level in enumerate(levels):
             quantiles[:, i] = bounds.values(calibration.score_at(level), mean, std)
         if target.is_whole:  # or a count's interval would leave out a likely zero
@@ -109,14 +96,15 @@ class Ensemble:
     ) -> tuple[Float[np.ndarray, "rows rows"], PerRow]:
         """For one task: the rows' covariance without noise, and the noise's variance.
 
-        With ``own``, doubt about what all tasks share is left out.
+        Both are in squares of the target's ``unit``, and add up to the variance that ``predict``
+        gives. With ``own``, doubt about what all tasks share is left out.
         """
         members = self.everyone
         if own and self.mixed:
             members = (*self.members, self.mixed.certain())
-        context = self._in_units(context)._replace(tasks=np.zeros(len(context.y), int))
-        tasks = np.zeros(len(query), int)
-        order = canonical_order(context)
+        context, tasks = context._replace(tasks=0 * context.tasks), np.zeros(len(query), int)
+        _, std, blended, _, _ = self._moments(context, query, tasks)
+        order = canonical_order(context := self._in_units(context))
         moved, rows = self._within_reach(context, query, tasks)
         known, asked = self.domain.place(moved.table[None, order]), self.domain.place(rows[None])
         means, covariance, noise = [], np.zeros((len(query), len(query))), np.zeros(len(query))
@@ -128,10 +116,8 @@ class Ensemble:
         if not own:
             apart = np.array(means) - self.weights @ means
             covariance += apart.T * self.weights @ apart
-        factor = np.full(len(query), self.target.unit)
-        if self.members or not own:  # a mixed model's factor is for doubt about its variances
-            horizon = Summary.of(context, query, tasks, self.time_cell).horizon
-            factor *= self.calibration.factor(tasks + len(order), horizon)
+        # A leading mixed model is calibrated for doubt about its variances, which is shared too.
+        factor = std / blended if not (own and self.mixed_leads) else np.ones(len(query))
         return covariance * factor * factor[:, None], noise * factor**2
 
     def margins(
@@ -156,6 +142,27 @@ class Ensemble:
         member = self.everyone[int(np.argmax(self.weights))]
         blocks = np.split(table, range(4096, len(table), 4096))
         return np.concatenate([member.features(self.domain.place(block)) for block in blocks])
+
+    def _moments(
+        self, context: Context, query: Compact, tasks: Indices, workers: int = 1
+    ) -> tuple[PerRow, PerRow, PerRow, PerRow, Summary]:
+        """In units: the mean and std, the blend's own std and misfit, and each row's context."""
+        context = self._in_units(context)
+        known, asked = self._within_reach(context, query, tasks)
+        forecasts = forecast(self.domain, self.everyone, known, asked, tasks, workers)
+        mean, variance, misfit = forecasts.blend(self.weights)
+        blended, summary = np.sqrt(variance), Summary.of(context, query, tasks, self.time_cell)
+        if self.correction:
+            shift = self.correction.shift(query, mean, blended, summary)
+            mean += np.maximum(shift, -mean / 2) if self.target.is_count else shift
+        if self.target.is_binary:
+            mean = self.calibration.probability(mean)
+            return mean, np.sqrt(mean * (1 - mean)), blended, misfit, summary
+        std = blended * self.calibration.factor(summary.rows, summary.horizon)
+        if self.mixed is None or self.mixed.prior.exposure is None:
+            mean, std = self._plausible(mean, std, summary, query)
+        low, high = self.target.bounds.unless_passed(summary.least, summary.greatest)
+        return np.clip(mean, low, high), np.minimum(std, (high - low) / 2), blended, misfit, summary
 
     def _within_reach(
         self, context: Context, query: Compact, tasks: Indices

@@ -31,6 +31,26 @@ class Adapted(NamedTuple):
     joint: Callable[[Placed], tuple[Targets, Float[np.ndarray, "tasks rows rows"], Targets]]
 
 
+class Lift(NamedTuple):
+    """A floor and a factor for a network's mean of a count, at some sizes of context.
+
+    Its normal likelihood discounts the rare large counts, which make up much of the mean, and takes
+    a low rate for none. Both fade for longer contexts.
+    """
+
+    sizes: Float[np.ndarray, " sizes"]
+    floors: Float[np.ndarray, " sizes"]
+    factors: Float[np.ndarray, " sizes"]
+
+    def __call__(
+        self, mean: np.ndarray, variance: np.ndarray, rows: int | np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        place, places = -1 / (1 + rows), [*-1 / (1 + self.sizes), 0]
+        floor = np.interp(place, places, [*self.floors, 0])
+        factor = np.interp(place, places, [*self.factors, 1])
+        return floor + factor * mean.clip(0), factor**2 * variance
+
+
 @dataclasses.dataclass(frozen=True)
 class Member:
     """``closeness`` is how near a new task is expected to lie to an exemplar; 0 ignores them."""
@@ -40,6 +60,7 @@ class Member:
     attention: Attention | None = None
     exemplars: Exemplars | None = None
     closeness: float = 0.0
+    lift: Lift | None = None
 
     @functools.cached_property
     def readout(self) -> Readout:
@@ -72,7 +93,11 @@ class Member:
         rows, effects = placed.described_by(self.prior), self.prior.effects
         assert effects is not None, "only an ensemble with a shared_freedom asks"
         slope = self.warp.slope(rows.mean, squares(rows.features) + rows.amplitude**2 + rows.noise)
-        return placed.doubt(effects, rows) * slope[:, None]
+        return (
+            placed.doubt(effects, rows)
+            * slope[:, None]
+            * (self.lift.factors[0] if self.lift else 1)
+        )
 
     def adapt(self, context: Placed, y: Targets) -> Adapted:
         """Condition tasks that have equally many context rows, possibly none."""
@@ -89,6 +114,9 @@ class Member:
                 # Doubt about a row outside the data must not lift its mean.
                 inside = np.maximum(variance - squares(rows.excess), 0) + noise
                 mean = self.warp.moments(rows.mean + shift, inside)[0]
+            if self.lift:  # but not for a task whose own rows show that it is no count
+                lifted = self.lift(mean, total, y.shape[1])
+                mean, total = np.where(np.any(y < 0, 1, keepdims=True), (mean, total), lifted)
             return mean, total
 
         def joint(query: Placed) -> tuple[Targets, np.ndarray, Targets]:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from measureflow.fewshot.model.domain import Placed
-from measureflow.fewshot.model.families import FAMILIES, Sites
+from measureflow.fewshot.model.families import FAMILIES, POISSON, Sites
 from measureflow.fewshot.model.member import Adapted
 from measureflow.fewshot.model.prior import NOISE_FLOOR, NUM_FEATURES, RowPrior
 from measureflow.fewshot.model.readouts import Targets, squares, whitener_of
@@ -25,7 +25,10 @@ SWEEPS = 10  # always as many, so that no task's answer depends on its batch mat
 
 
 class MixedPrior(NamedTuple):
-    """``exposure`` is the plain input that multiplies a count's rate, if there is one."""
+    """``exposure`` is the plain input that multiplies a count's rate, if there is one.
+
+    ``top`` is the logarithm of a count's highest rate in training.
+    """
 
     effects: Effects
     own_terms: Terms
@@ -34,6 +37,7 @@ class MixedPrior(NamedTuple):
     log_noise: Float[np.ndarray, " own"]
     freedom: float
     exposure: int | None
+    top: float | None = None
 
     def rows(self, inputs: Expanded) -> RowPrior:
         """The features are the task's own, and then the doubt about what is shared."""
@@ -65,7 +69,8 @@ class MixedMember:
     def doubt(self, placed: Placed) -> Float[np.ndarray, "rows features"]:
         """``Effects.doubt``, for the population's mean target."""
         rows = placed.described_by(self.prior)
-        slope = self._moments(rows.mean, squares(rows.features) + rows.noise)[2]
+        variance = squares(rows.features) + rows.noise
+        slope = self._moments(self._tempered(rows.mean, variance, placed, np.zeros(0)), variance)[2]
         return placed.doubt(self.prior.effects, rows) * slope[:, None]
 
     def certain(self) -> "MixedMember":
@@ -92,12 +97,16 @@ class MixedMember:
         freedom = self.prior.freedom - 2
         scale = np.ones(len(y)) if family else (freedom + misfit) / (freedom + y.shape[1])
 
+        rates = np.log1p(y.clip(0)) - log_exposure(context.nearest.plain, self.prior.exposure)
+
         def latent(query: Placed) -> tuple[RowPrior, Targets, np.ndarray, Targets]:
             rows = query.described_by(self.prior)
             whole = _widened(rows, cells)
             inside = whole @ span
             left = np.concatenate([whole - inside @ span.mT, inside @ whitener], -1)
             mean = rows.mean + (inside @ (whitener @ centre))[..., 0]
+            inner = squares(left) - squares(rows.excess)
+            mean = self._tempered(mean, inner.clip(0) + rows.noise, query, rates)
             return rows, mean, left * np.sqrt(scale)[:, None, None], rows.noise * scale[:, None]
 
         def moments(query: Placed) -> tuple[Targets, Targets]:
@@ -117,6 +126,18 @@ class MixedMember:
             return moments(query)[0], left @ left.mT, np.maximum(total - squares(left), 0)
 
         return Adapted(misfit, moments, joint)
+
+    def _tempered(self, mean: Targets, variance: Targets, rows: Placed, rates: Targets) -> Targets:
+        """Past the highest rate in training or in ``rates``, a count's mean grows only linearly.
+
+        A log link would otherwise compound effects that were never seen together.
+        """
+        if self.prior.top is None:
+            return mean
+        top = rates.max(-1, initial=self.prior.top, keepdims=True)
+        top = top + log_exposure(rows.nearest.plain, self.prior.exposure)
+        over = np.maximum(np.log(POISSON.moments(mean, variance)[0]) - top, 0)
+        return mean - over + np.log1p(over)
 
     def _moments(self, mean: Targets, variance: Targets) -> tuple[Targets, Targets, Targets]:
         if (family := FAMILIES.get(self.family)) is None:

@@ -7,8 +7,8 @@ import scipy.optimize
 import scipy.special
 
 from measureflow.fewshot.model.calibration import NORMAL_SCORES, Calibration, link_terms
+from measureflow.fewshot.model.ensemble import Ensemble
 from measureflow.fewshot.model.forecasts import Indices, PerRow
-from measureflow.fewshot.model.target import TargetRange
 
 _HORIZON_BINS = (0, 0.25, 0.5, 0.75, 0.9, 1)
 _Z90 = scipy.special.ndtri(0.95)
@@ -24,16 +24,17 @@ class HeldOut(NamedTuple):
     tasks: Indices
 
 
-def calibrate(rows: HeldOut, target: TargetRange, mixed_alone: bool, is_count: bool) -> Calibration:
+def calibrate(rows: HeldOut, ensemble: Ensemble) -> Calibration:
     """Make 90% intervals cover 90% at each context size and horizon, and find the errors' shape.
 
-    A count, or a yes/no from the mixed model alone, keeps the law that its likelihood gives. That
-    model's other intervals are only widened: a study has too few tasks to show more than that.
+    A count, or a yes/no from the mixed model alone, keeps the law of its likelihood. Where that
+    model leads, other intervals are only widened: a study has too few tasks to show more.
     """
+    target, mixed_leads = ensemble.target, ensemble.mixed_leads
     mean, std = np.clip(rows.mean, *target.bounds), np.sqrt(rows.variance)
     errors, sizes = np.abs(rows.y - mean) / std / _Z90, np.unique(rows.context_rows)
     by_size = [rows.context_rows == size for size in sizes]
-    least = 1 if mixed_alone else 0.1
+    least = 1 if mixed_leads else 0.1
 
     def factors(errors: PerRow, groups: list[np.ndarray]) -> np.ndarray:
         found = np.clip([np.quantile(errors[group], 0.9) for group in groups], least, 10)
@@ -41,7 +42,7 @@ def calibrate(rows: HeldOut, target: TargetRange, mixed_alone: bool, is_count: b
 
     by_chance = scipy.special.chdtri(sizes.clip(1), 1e-3) / sizes.clip(1)
     limits = np.maximum([np.quantile(rows.misfit[group], 0.99) for group in by_size], by_chance)
-    if is_count or (mixed_alone and target.is_binary):
+    if target.is_count or (target.is_binary and not ensemble.members):
         return Calibration(sizes.astype(float), np.ones(len(sizes)), limits)
     calibration = Calibration(sizes.astype(float), factors(errors, by_size), limits)
     if target.is_binary:
@@ -55,7 +56,7 @@ def calibrate(rows: HeldOut, target: TargetRange, mixed_alone: bool, is_count: b
             horizons=np.array([np.median(rows.horizon[group]) for group in by_horizon]),
             horizon_factor=factors(left, by_horizon),
         )
-    if mixed_alone:
+    if mixed_leads:
         return calibration
     std = std * calibration.factor(rows.context_rows, rows.horizon)
     found = np.quantile(target.bounds.scores(rows.y, mean, std), scipy.special.ndtr(NORMAL_SCORES))

@@ -3,7 +3,8 @@
 An input that is constant within a task has one observation for each task, and the penalty that
 switches off inputs takes it for noise. So the formula's terms are fitted to the network's residuals
 by generalised least squares, under the network's own covariance within a task. The fit gives
-the intervals for what is shared, and its clear effects between tasks join the prediction.
+the intervals for what is shared, and its effects between tasks join the prediction. A study is run
+to measure those, so it keeps them whole. A larger table keeps the clear ones.
 """
 
 import dataclasses
@@ -17,6 +18,7 @@ from measureflow.fewshot.training.episodes import TaskNumbers, TaskTable
 from measureflow.fewshot.training.formula import Grouped
 from measureflow.tables.encoding import Basis
 
+SMALL_TASKS = 120
 _ROWS, _TASK_ROWS = 16_000, 48
 _CLEAR = 3.0  # times the squared size that chance gives a group of terms
 
@@ -45,7 +47,7 @@ def with_effects(
         for part in (squares(missed.T), fitted**2, whole.sum(0) ** 2)
     )
     kept = (1 - _CLEAR * chance / np.maximum(*sizes).clip(1e-300)).clip(0)[shared.group]
-    kept *= shared.between
+    kept = shared.between * (kept if len(order) > SMALL_TASKS else 1.0)
     effects = Effects(
         shared.terms, scales * fitted * kept, scales[:, None] * root, scales * fitted * (1 - kept)
     )

@@ -1,5 +1,6 @@
 """Fit the mixed model: L-BFGS on its variances, in turn with sweeps over the likelihood's sites."""
 
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -31,10 +32,12 @@ from measureflow.flow.lbfgs import LBFGS
 from measureflow.tables.encoding import Basis
 
 Grid = Float[np.ndarray, "blocks rows"]
+Follow = Callable[[Flow, State, int], State]
 
 MOST_STEPS = 240
-_ROUND, _SETTLED = 20, 0.05  # steps, and the move over them at which a fit has converged
+_ROUND, _SETTLED = 20, 0.25  # steps, and the move over them at which a fit has converged
 _ROWS_FOR_VARIANCES, _ROWS_FOR_EFFECTS = 4000, 40_000
+SMALL_ROWS = 2000
 _DECAY_SPREAD, _KNEE_SPREAD = 0.5, 2.0
 _BROAD_WAVES = 2  # along which, and along lines, a task's level, its size and the noise may change
 _NOISES = {"normal": (-1.0, 1.5), "count": (-1.5, 1.0), "yes/no": (-20.0, 0.0)}  # log: mean, spread
@@ -77,18 +80,27 @@ class MixedTrainer:
     ) -> None:
         self.tasks, self.order, self.basis = tasks, order, basis
         self.formula, self.unit, self.exposure = formula, unit, exposure
-        self.steps_taken: list[tuple[str, int]] = []
+        self.steps_taken = dict.fromkeys(_NOISES, 0)
+        self._locks = {name: threading.RLock() for name in _NOISES}
+        self._whole: dict[str, tuple[Variances, Warp]] = {}
         self._sample = self._sampled(_ROWS_FOR_VARIANCES)
 
-    def fit(
-        self,
-        name: str,
-        training: TaskNumbers,
-        most_steps: int,
-        follow: Callable[[Flow, State, int], State],
-    ) -> MixedMember:
+    def fit(self, name: str, training: TaskNumbers, most_steps: int, follow: Follow) -> MixedMember:
         """``name`` is the family's. ``follow(flow, state, end)`` runs the engine."""
-        sample, family = self._sample.of(training), FAMILIES.get(name)
+        sample = self._sample.of(training)
+        if len(self.tasks.y) <= SMALL_ROWS:
+            return self._member(name, sample, *self._variances(name, sample, most_steps, follow))
+        with self._locks[name]:  # so many rows cannot overfit the variances, so folds share them
+            if name not in self._whole:
+                self._whole[name] = self._variances(name, self._sample, most_steps, follow)
+        if len(training) == len(self.order):
+            sample = self._sampled(_ROWS_FOR_EFFECTS)
+        return self._member(name, sample, *self._whole[name])
+
+    def _variances(
+        self, name: str, sample: _Sample, most_steps: int, follow: Follow
+    ) -> tuple[Variances, Warp]:
+        family = FAMILIES.get(name)
         seen, own = sample.y[sample.blocks.present], sample.blocks.own.shape[-1]
         bent = not family and seen.min() >= 0 and np.ptp(seen) > 0
         least_knee = np.quantile(seen[seen > 0], 0.2) / 2 if bent else 0.0
@@ -111,18 +123,15 @@ class MixedTrainer:
             before, particle = particle, np.asarray(state.measure.particles)[0]
             if abs(particle - before).max() < _SETTLED:
                 break
-        self.steps_taken.append((name, min(done + _ROUND, most_steps)))
+        with self._locks[name]:
+            self.steps_taken[name] = max(self.steps_taken[name], min(done + _ROUND, most_steps))
         variances = hyperprior.variances(particle, own)
         if bent:
             warp = Warp.fit(seen, least_knee + float(np.exp(variances.log_knee[0])))
-        if len(training) == len(self.order) and len(self.tasks.y) > _ROWS_FOR_VARIANCES:
-            sample = self._sampled(_ROWS_FOR_EFFECTS)
-        return self._member(name, sample, warp, level, variances)
+        return variances, warp
 
-    def _member(
-        self, name: str, sample: _Sample, warp: Warp, level: float, variances: Variances
-    ) -> MixedMember:
-        sites = first_sites(name, warp.forward(sample.y))
+    def _member(self, name: str, sample: _Sample, variances: Variances, warp: Warp) -> MixedMember:
+        sites, level = first_sites(name, warp.forward(sample.y)), self._level(name, sample)
         if name in FAMILIES:
             sites = _swept(name, sites, sample, warp, level, variances, SWEEPS)
         posterior = _posterior(sample.blocks, sites, sample.offset + level, variances)
@@ -137,6 +146,7 @@ class MixedTrainer:
         sizes = np.bincount(
             sample.blocks.owner, sample.blocks.present.sum(1), len(posterior.misfit)
         )
+        rates = np.log1p(abs(sample.y) * self.unit) - sample.offset
         prior = MixedPrior(
             effects,
             self.formula.own.terms,
@@ -145,6 +155,7 @@ class MixedTrainer:
             variances.log_noise[own],
             _freedom(posterior.misfit, sizes),
             self.exposure,
+            float(rates[sample.blocks.present].max()) if name == "count" else None,
         )
         return MixedMember(prior, warp, name)
 

@@ -16,17 +16,18 @@ from measureflow.fewshot.model.domain import Domain
 from measureflow.fewshot.model.ensemble import Ensemble
 from measureflow.fewshot.model.families import could_be_count
 from measureflow.fewshot.model.forecasts import Context
-from measureflow.fewshot.model.member import Member
+from measureflow.fewshot.model.member import Lift, Member
 from measureflow.fewshot.model.mixed import MixedMember
 from measureflow.fewshot.model.target import TargetRange
 from measureflow.fewshot.roles import Roles
 from measureflow.fewshot.training import correcting, stacking
 from measureflow.fewshot.training.calibrating import calibrate
+from measureflow.fewshot.training.effects import SMALL_TASKS
 from measureflow.fewshot.training.episodes import TaskNumbers, TaskTable, Validation
 from measureflow.fewshot.training.formula import formula_for
-from measureflow.fewshot.training.mixed import MOST_STEPS, MixedTrainer
+from measureflow.fewshot.training.mixed import MOST_STEPS, SMALL_ROWS, MixedTrainer
 from measureflow.fewshot.training.trainer import Attempt, Candidate, Trainer
-from measureflow.fewshot.training.trials import Trial, held_out, pool, surprise, trial
+from measureflow.fewshot.training.trials import Trial, held_out, lift_of, pool, surprise, trial
 
 Progress = Callable[[str, int, int], None]
 
@@ -36,7 +37,7 @@ _ENOUGH_HELD_OUT = 200  # tasks
 _SHOTS = (0, 2, 5, 10, LONGEST_CONTEXT)
 _EPISODES = 800
 _CLOSENESS = (0.0, 0.9)
-_SMALL = 120, 2000, 16  # tasks, rows and plain inputs
+_SMALL = SMALL_TASKS, SMALL_ROWS, 16  # tasks, rows and plain inputs
 _MOST_INPUTS, _MOST_TERMS = 100, 500  # plain inputs: for a mixed model, and for a contrast
 _MIXED_NAMES = {"normal": "mixed", "count": "mixed, count", "yes/no": "mixed, yes/no"}
 _UNCALIBRATED = Calibration(np.zeros(1), np.ones(1), np.ones(1))
@@ -69,10 +70,15 @@ def families_for(tasks: TaskTable, target: TargetRange, inputs: int) -> list[str
         return []
     if target.is_binary:
         return ["yes/no"]
-    if target.is_whole and could_be_count(np.round(tasks.y * target.unit)):
+    if _is_low_count(tasks, target):
         return ["count", "normal"]
     small = np.less_equal((len(tasks.sizes), len(tasks.y), inputs), _SMALL).all()
     return ["normal"] if small else []
+
+
+def _is_low_count(tasks: TaskTable, target: TargetRange) -> bool:
+    whole = bool(target.is_whole) and not target.is_binary
+    return whole and could_be_count(np.round(tasks.y * target.unit))
 
 
 def pretrain(
@@ -86,17 +92,14 @@ def pretrain(
     trials = search.try_all()
     pooled, y = pool(trials)
     weights, family = search.choose(trials)
+    target = target._replace(is_count=family == "count")
     members, mixed, shares = search.finish(weights, family)
     ensemble = Ensemble(search.domain, target, members, shares, _UNCALIBRATED, search.time_cell)
     ensemble = dataclasses.replace(ensemble, mixed=mixed, shared_freedom=search.freedom)
-    grown = search.grow_forest(ensemble)
+    grown = None if ensemble.mixed_leads else search.grow_forest(ensemble)
     progress("Training", search.total, search.total)
-    calibration = calibrate(
-        held_out(trials + search.try_one_row(), weights, grown),
-        target,
-        not members,
-        ensemble.is_count,
-    )
+    answers = held_out(trials + search.try_one_row(), weights, grown)
+    calibration = calibrate(answers, ensemble)
     errors = np.sqrt(np.mean((pooled.means - y) ** 2, 1)) * target.unit
     tried = [
         {"candidate": name, "held_out_error": float(error), "weight": float(weight), "steps": steps}
@@ -142,6 +145,7 @@ class _Search:
             )
             self.freedom = max(count - 1 - sum(n - 1 for n in levels), count / 2)
         self._attempts: dict[tuple[Candidate, int], Attempt] = {}
+        self._lifts: Sequence[Lift | None] = [None] * len(self.choices)
         self._done = itertools.count(1)
 
     def try_all(self) -> list[Trial]:
@@ -149,14 +153,19 @@ class _Search:
         kinds = [*self.families[:1], *self.networks, *self.families[1:]]
         jobs = [(kind, fold) for fold in range(len(self.folds)) for kind in kinds]
         self._tried = dict(zip(jobs, self._train(self._attempt, jobs), strict=True))
-        return self._trials(_SHOTS)
+        trials = self._trials(_SHOTS)
+        if not _is_low_count(self.tasks, self.target):
+            return trials
+        (means, _, _, sizes), y = pool(trials)
+        self._lifts = lifts = [lift_of(mean, y, sizes) for mean in means[: len(self.choices)]]
+        return [each.lifted(lifts) for each in trials]
 
     def try_one_row(self) -> list[Trial]:
         """A forecast from one row is unlike both that from none and that from two."""
         return [] if self.time_cell is None else self._trials((1,))
 
     def choose(self, trials: list[Trial]) -> tuple[stacking.Weights, str | None]:
-        """Every candidate's weight, and the family of the mixed model if it has any."""
+        """Every candidate's weight, and the family that suits the target, if any was tried."""
         (pooled, y), count, unit = pool(trials), len(self.choices), self.target.unit
         if not self.families:
             return stacking.weigh(pooled, y, MEMBERS), None
@@ -168,8 +177,8 @@ class _Search:
             )
             best = int(stacking.clearly_less(second, first, owners))
         family, kept = self.families[best], [*range(count), count + best]
-        shares = stacking.with_mixed(pooled.of(kept), y, owners, MEMBERS, family == "count")
-        return np.bincount(kept, shares, len(pooled.means)), family if shares[-1] else None
+        shares = stacking.with_mixed(pooled.of(kept), y, owners, MEMBERS, self.target.is_binary)
+        return np.bincount(kept, shares, len(pooled.means)), family
 
     def finish(
         self, weights: stacking.Weights, family: str | None
@@ -177,22 +186,21 @@ class _Search:
         """The chosen candidates, trained on every task, and their shares."""
         by_network, by_family = np.split(weights, [len(self.choices)])
         places = stacking.allocate(by_network, MEMBERS, len(self.folds)) if by_network.any() else []
+        family = family if by_family.any() else None
         shared = self.formula.shared if self.freedom else None
 
         def finished(choice: int | str, place: int) -> Any:
             if isinstance(choice, str):
                 return self._mixed(choice, self.everyone)
-            candidate, closeness = self.choices[choice]
-            attempt = self._attempts[candidate, place % len(self.folds)]
-            member = self.trainer.anneal(attempt, self.everyone, shared)
-            return dataclasses.replace(member, closeness=closeness)
+            attempt = self._attempts[self.choices[choice][0], place % len(self.folds)]
+            return self._set(self.trainer.anneal(attempt, self.everyone, shared), choice)
 
         chosen, shares = zip(*places, *([(family, by_family.sum())] if family else []), strict=True)
         members = self._train(finished, chosen, itertools.count())
         return tuple(members[: len(places)]), members[-1] if family else None, np.array(shares)
 
     def grow_forest(self, ensemble: Ensemble) -> correcting.Grown | None:
-        if not ensemble.members or self.options.attention or self.tasks.sizes.max() <= _SHOTS[1]:
+        if self.options.attention or self.tasks.sizes.max() <= _SHOTS[1]:
             return None
         split = self.tasks.validation(self.everyone, _SHOTS[1:], _EPISODES, self.rng)
         answers = self._trial(ensemble.everyone, split).blended(ensemble.weights)
@@ -202,8 +210,7 @@ class _Search:
         """Each candidate's name and its steps."""
         networks = [c.name + (" + exemplars" if near else "") for c, near in self.choices]
         return [(name, self.trainer.steps) for name in networks] + [
-            (_MIXED_NAMES[name], max(n for family, n in self.mixer.steps_taken if family == name))
-            for name in self.families
+            (_MIXED_NAMES[name], self.mixer.steps_taken[name]) for name in self.families
         ]
 
     def _attempt(self, job: tuple[Candidate | str, int]) -> Member | MixedMember:
@@ -215,6 +222,10 @@ class _Search:
         seed = zlib.crc32(f"{self.options.seed} {kind.name} {fold}".encode())
         self._attempts[kind, fold] = self.trainer.start(kind, training, seed)
         return self.trainer.anneal(self._attempts[kind, fold], training)
+
+    def _set(self, network: Member, choice: int) -> Member:
+        closeness, lift = self.choices[choice][1], self._lifts[choice]
+        return dataclasses.replace(network, closeness=closeness, lift=lift)
 
     def _mixed(self, family: str, training: TaskNumbers) -> MixedMember:
         return self.mixer.fit(
@@ -232,9 +243,7 @@ class _Search:
         for fold, held in enumerate(self.folds):
             if self.tasks.sizes[held].max() > shots[0]:
                 split = self.tasks.validation(held, shots, _EPISODES // len(self.folds), self.rng)
-                members = [
-                    dataclasses.replace(tried[c, fold], closeness=n) for c, n in self.choices
-                ]
+                members = [self._set(tried[c, fold], i) for i, (c, _) in enumerate(self.choices)]
                 trials.append(self._trial(members + [tried[f, fold] for f in self.families], split))
         return trials
 

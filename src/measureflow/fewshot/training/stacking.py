@@ -11,6 +11,7 @@ Weights = Float[np.ndarray, " candidates"]
 
 _LEAST_WEIGHT = 0.05
 _EVENNESS = 0.01
+_FAR_LESS = 0.5  # of a squared error
 
 
 def weigh(forecasts: Forecasts, y: PerRow, most: int) -> Weights:
@@ -31,11 +32,14 @@ def weigh(forecasts: Forecasts, y: PerRow, most: int) -> Weights:
         kept = np.delete(kept, np.argmin(chosen))
 
 
-def with_mixed(forecasts: Forecasts, y: PerRow, tasks: Indices, most: int, needed: bool) -> Weights:
-    """The last candidate is the mixed model. It stands alone, unless the others clearly beat it.
+def with_mixed(
+    forecasts: Forecasts, y: PerRow, tasks: Indices, most: int, is_binary: bool
+) -> Weights:
+    """The last candidate is the mixed model. It stands alone, unless the others do better.
 
-    A blend would often gain a little, but its intervals rest on more assumptions. If the mixed
-    model is ``needed``, it keeps some weight in any case.
+    If they do so clearly or by far, the blend is free. If not, the mixed model keeps half the
+    weight and its share of the rest: a gain on a few extreme tasks passes no test, but those are
+    where one model goes most wrong. A yes/no has none such, so there it stays alone.
     """
     alone, sizes = np.eye(len(forecasts.means))[-1], forecasts.context_rows
     if len(alone) == 1:
@@ -43,10 +47,10 @@ def with_mixed(forecasts: Forecasts, y: PerRow, tasks: Indices, most: int, neede
     others = np.append(weigh(forecasts.of(range(len(alone) - 1)), y, most), 0)
     theirs, mixed = (np.array([others, alone]) @ forecasts.means - y) ** 2
     scale = np.bincount(sizes, mixed)[sizes] + 1e-200  # so that each context size counts alike
-    if not clearly_less(theirs / scale, mixed / scale, tasks):
-        return alone
-    weights = weigh(forecasts, y, most)
-    return weights if weights[-1] or not needed else weights + _LEAST_WEIGHT * (alone - weights)
+    theirs, mixed, weights = theirs / scale, mixed / scale, weigh(forecasts, y, most)
+    if theirs.sum() < _FAR_LESS * mixed.sum() or clearly_less(theirs, mixed, tasks):
+        return weights
+    return alone if is_binary or mixed.sum() <= theirs.sum() else (alone + weights) / 2
 
 
 def clearly_less(losses: PerRow, others: PerRow, tasks: Indices) -> bool:

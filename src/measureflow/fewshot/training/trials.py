@@ -8,14 +8,17 @@ import scipy.special
 
 from measureflow.fewshot.model.domain import Domain
 from measureflow.fewshot.model.families import MOST_SURPRISE, POISSON
-from measureflow.fewshot.model.forecasts import Forecasts, PerRow, forecast
-from measureflow.fewshot.model.member import Member
+from measureflow.fewshot.model.forecasts import Forecasts, Indices, PerRow, forecast
+from measureflow.fewshot.model.member import Lift, Member
 from measureflow.fewshot.model.mixed import MixedMember
 from measureflow.fewshot.model.summary import Summary
 from measureflow.fewshot.model.target import Bounds
 from measureflow.fewshot.training import correcting, stacking
 from measureflow.fewshot.training.calibrating import HeldOut
 from measureflow.fewshot.training.episodes import Validation
+
+_LIFT_STEPS = 50
+_FACTORS = 0.5, 4.0  # past which a few wild rows, and not a bias, are the likely cause
 
 
 class Trial(NamedTuple):
@@ -24,6 +27,13 @@ class Trial(NamedTuple):
     split: Validation
     forecasts: Forecasts
     context: Summary
+
+    def lifted(self, lifts: Sequence[Lift]) -> "Trial":
+        """As if the first members had had these lifts."""
+        means, variances, misfits, sizes = (part.copy() for part in self.forecasts)
+        for i, lift in enumerate(lifts):
+            means[i], variances[i] = lift(means[i], variances[i], sizes)
+        return self._replace(forecasts=Forecasts(means, variances, misfits, sizes))
 
     def blended(self, weights: stacking.Weights) -> correcting.Answered:
         split, (mean, variance, _) = self.split, self.forecasts.blend(weights)
@@ -46,6 +56,18 @@ def pool(trials: list[Trial]) -> tuple[Forecasts, PerRow]:
     parts = zip(*(each.forecasts for each in trials), strict=True)
     y = np.concatenate([each.split.y for each in trials])
     return Forecasts(*(np.concatenate(part, -1) for part in parts)), y
+
+
+def lift_of(mean: PerRow, y: PerRow, context_rows: Indices) -> Lift:
+    """By Poisson regression with no link, which brings the means' total to that of the counts."""
+    sizes, size = np.unique(context_rows, return_inverse=True)
+    terms = np.array([np.ones_like(y), mean.clip(0)])
+    totals = np.array([np.bincount(size, term) for term in terms]) + 1e-300
+    parts = np.outer([0.01 * y.mean(), 1], np.ones(len(sizes)))
+    for _ in range(_LIFT_STEPS):  # of expectation maximisation
+        ratio = y / (np.sum(parts[:, size] * terms, 0) + 1e-300)
+        parts *= [np.bincount(size, term * ratio) for term in terms] / totals
+    return Lift(sizes.astype(float), parts[0], parts[1].clip(*_FACTORS))
 
 
 def held_out(
