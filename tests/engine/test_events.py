@@ -84,3 +84,46 @@ def test_the_perturbation_has_the_covariance_of_its_gaussian_process():
 def test_a_prior_of_another_shape_is_refused():
     with pytest.raises(mf.InputError, match="prior draws shapes"):
         run(mf.BirthDeath(0.1, lambda key, count: jnp.ones((count, 3))))
+
+
+@pytest.mark.parametrize(("reference", "jumps"), [(0.5, 9), (1, 9), (2, 2), (4, 0)])
+def test_an_adaptive_plateau_waits_longer_at_a_lower_loss(reference, jumps):
+    # At a loss of 1 the wait is 10, 10, 40 and 160 steps.
+    rule = mf.AdaptivePlateau(reference, window=10, wait=10)
+    assert run(mf.BirthDeath(0.1, ones, when=rule), steps=100).metrics["birth_death"] == jumps
+
+
+def test_an_adaptive_plateau_asks_for_less_progress_at_a_lower_loss():
+    rule = mf.AdaptivePlateau(1.0, 0.08, wait=0)
+    for loss, fall, fires in (
+        (1, 0.07, True),
+        (1, 0.09, False),
+        (0.5, 0.009, True),
+        (0.5, 0.011, False),
+    ):
+        assert rule.fires(mf.TriggerContext(loss, loss / (1 - fall), np.inf, None, 100)) == fires
+    mf.testing.check_trigger(rule)
+
+
+def normal(key, count):
+    return jax.random.normal(key, (count, 10))
+
+
+@pytest.mark.parametrize("elsewhere", [0.0, 50.0])
+@pytest.mark.parametrize("share", [0.0, 0.2, 1.0])
+def test_the_density_ratio_finds_the_priors_share_of_a_mixture(share, elsewhere):
+    points = np.vstack([np.random.default_rng(0).normal(size=(4000, 10)), np.full(10, elsewhere)])
+    weights = np.append(np.full(4000, share / 4000), 1 - share) + 1e-12
+    least = mf.DensityRatio(0.05, normal).least(mf.Measure.of(points, weights))
+    assert 0.7 * share <= least <= share + 1e-6
+
+
+def test_birth_death_by_the_density_ratio_fills_the_hole_and_stops():
+    rule = mf.DensityRatio(0.1, lambda key, count: jax.random.normal(key, (count, 2)), window=10)
+    result = run(mf.BirthDeath(0.1, rule.prior, when=rule), steps=300)
+    jumps = result.history["birth_death"]
+    assert 1 < jumps[-1] == jumps[15] < 10
+    assert rule.least(result.measure) > 0.1
+    assert run(mf.BirthDeath(0.1, rule.prior, when=rule), Flat(2.0)).metrics["birth_death"] == 0
+    with pytest.raises(mf.InputError, match="DensityRatio's prior draws shapes"):
+        run(mf.Perturbation(when=mf.DensityRatio(0.1, normal, window=10)))

@@ -48,6 +48,7 @@ def test_layers_follow_their_own_schedules():
     [
         (mf.Adam(0.05), 0.9, 0.999),
         (mf.Adam(0.05, betas=(0, 0.5)), 0, 0.5),
+        (mf.Muon(0.05), 0.97, 0.999),  # on particles
         (mf.OptaxStepper(optax.adam(0.05)), 0.9, 0.999),
     ],
 )
@@ -113,3 +114,19 @@ def test_step_is_pure_and_can_be_jitted_and_vmapped():
 def test_bad_arguments_are_named(make, words):
     with pytest.raises(mf.InputError, match=words):
         make()
+
+
+@pytest.mark.parametrize("shape", [(4, 7), (3, 9, 5)])
+def test_muon_evens_out_the_singular_values_of_a_heads_momentum(shape):
+    slopes, stepper = np.random.default_rng(0).normal(size=(2, *shape)), mf.Muon(0.1)
+    position = mf.Position(jnp.zeros(1), {"matrices": jnp.zeros(shape), "vector": jnp.zeros(2)})
+    memory = stepper.init(position)
+    for slope in slopes:
+        gradient = position._replace(head={"matrices": slope, "vector": np.array([3, -1e-3])})
+        direction, memory = stepper.direction(gradient, memory, position)
+    left, _, right = np.linalg.svd(0.97**2 * slopes[0] + 1.97 * slopes[1], full_matrices=False)
+    inner = left.mT @ direction.head["matrices"] @ right.mT / (0.2 * max(shape[-2:]) ** 0.5)
+    values = np.diagonal(inner, axis1=-2, axis2=-1)
+    np.testing.assert_allclose(inner, values[..., None] * np.eye(values.shape[-1]), atol=1e-5)
+    assert np.all((values > 0.68) & (values < 1.21))
+    np.testing.assert_allclose(direction.head["vector"], [1, -1], rtol=1e-4)

@@ -76,3 +76,20 @@ def test_collapsed_features_are_refused_with_advice():
 def test_bad_arguments_are_named(make, words):
     with pytest.raises(mf.InputError, match=words):
         make()
+
+
+def test_an_unwhitened_teacher_keeps_its_neurons_and_has_a_trace_of_one():
+    teacher = Teacher.random(5, 3, whiten=False)
+    lengths = np.linalg.norm(teacher.neurons["a"], axis=1)
+    np.testing.assert_allclose(lengths, lengths[0])
+    measured = Teacher.from_arrays(**teacher.neurons).covariance
+    np.testing.assert_allclose(teacher.covariance, measured, atol=1e-9)
+    assert np.trace(measured) == pytest.approx(1)
+
+
+def test_a_white_start_has_features_of_one_variance():
+    risk = FeatureRisk(Teacher.random(5, 3))
+    neurons = jax.device_get(jax.jit(lambda: risk.white_prior(jax.random.key(0), 50))())
+    variances = np.linalg.eigvalsh(Teacher.from_arrays(**neurons).covariance)
+    assert variances[-1] < 1.1 * variances[0]
+    np.testing.assert_allclose(neurons["a"].mean(0), 0, atol=1e-6)

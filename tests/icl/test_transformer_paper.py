@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import measureflow as mf
-from measureflow.papers.transformers import features, pools
+from measureflow.papers.transformers import features, low_rank, pools
 from measureflow.papers.transformers.experiments import sections
 from measureflow.papers.transformers.plan import Plan
 from measureflow.papers.transformers.theory import gradient_steps_risk, one_layer_optimum
@@ -42,3 +42,15 @@ def test_verdicts_follow_the_measurements(monkeypatch):
     for name in ("optimum", "softmax", "pools", "features"):
         assert found[name].claims[0].verdict == "not shown"
     assert found["features"].claims[-1].verdict == "partly shown"
+
+
+def test_an_untrained_mlp_does_not_beat_kernel_ridge():
+    plan = Plan(
+        index_dims=(3, 4),
+        index_ranks=(2, 3),
+        index_lengths=(16, 64),
+        index_steps=1,
+        curve_prompts=4,
+    )
+    (section,) = low_rank.sections(lambda *_: None, plan)
+    assert [claim.verdict for claim in section.claims] == ["not shown"] * 2

@@ -145,3 +145,10 @@ def test_inputs_and_features_of_ones_own_come_from_a_config(tmp_path, monkeypatc
     problem |= {"prompt_length": 2, "attention": {"solved": True}, "evaluation_size": 2**15}
     result = run_in_memory(Source.of({"steps": 0, "problem": problem}, None).config())
     assert result.loss == pytest.approx(0.6 * 0.2**2, rel=0.03)
+
+
+@pytest.mark.parametrize(("given", "kind"), [({}, "muon"), ({"kind": "adam"}, "adam")])
+def test_a_full_transformer_keeps_its_schedule_under_either_stepper(given, kind):
+    overrides = {"problem.attention.kind": "full"} | {f"optimizer.{k}": given[k] for k in given}
+    optimizer = Source.read("transformer-regression").overridden(overrides).config().optimizer
+    assert (optimizer.kind, optimizer.schedule) == (kind, "cosine")

@@ -15,7 +15,7 @@ class Plan:
     ratio_steps: int = 2000
     adaptive_width: int = 500
     adaptive_steps: int = 6000
-    escape_features: tuple[int, ...] = (2, 3, 4, 6, 8, 12)  # twice each divides the width
+    escape_features: tuple[int, ...] = (2, 3, 4, 6, 8, 12)
     escape_dims: tuple[int, ...] = (8, 16, 32, 64, 128)
     rate_features: tuple[int, ...] = (2, 3, 5)
     rate_steps: int = 20_000
