@@ -23,10 +23,7 @@ def quality():
     print("seed  model      loss     times below affine  misspecified, above its floor")
     for seed in range(3):
         for model in ("static", "attention"):
-            fitted, short = (
-                train(setting, model, seed, lambda *progress: None)
-                for setting in (FAST, MISSPECIFIED)
-            )
+            fitted, short = (train(setting, model, seed) for setting in (FAST, MISSPECIFIED))
             gain = fitted.flow.objective.teacher.affine_loss(5) / fitted.loss
             excess = short.loss / short.flow.objective.teacher.floor(5) - 1
             print(f"{seed:<6}{model:11}{fitted.loss:.1e}  {gain:<20.0f}{excess:.2%}", flush=True)

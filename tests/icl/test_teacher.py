@@ -92,4 +92,5 @@ def test_a_white_start_has_features_of_one_variance():
     neurons = jax.device_get(jax.jit(lambda: risk.white_prior(jax.random.key(0), 50))())
     variances = np.linalg.eigvalsh(Teacher.from_arrays(**neurons).covariance)
     assert variances[-1] < 1.1 * variances[0]
-    np.testing.assert_allclose(neurons["a"].mean(0), 0, atol=1e-6)
+    raw = Teacher.from_arrays(**jax.device_get(risk.prior(jax.random.key(0), 50))).covariance
+    assert variances.sum() == pytest.approx(np.trace(raw), rel=0.05)

@@ -113,17 +113,14 @@ class FeatureRisk(InContextRisk):
 
     @full_precision()
     def white_prior(self, key: PRNGKeyArray, count: int) -> Neurons:
-        """:attr:`prior`'s draws, centred and mixed so that all features have one variance.
+        """:attr:`prior`'s draws, mixed so that the features share their total variance equally.
 
         A trained W then starts as the inverse of their covariance, as the static model's does.
         """
         neurons = self.prior(key, count)
-        # The activation's mean would give one feature a large constant. Merely shrunk, that
-        # feature's neurons would lag behind the rest, and the covariance would drift.
-        neurons["a"] -= neurons["a"].mean(0)
         covariance = self.moments(Measure.of(neurons), self.evaluation_batch()).student
         variances, axes = jnp.linalg.eigh(covariance)
-        whitening = axes * jnp.sqrt(jnp.median(variances) / variances) @ axes.T
+        whitening = axes * jnp.sqrt(variances.mean() / variances) @ axes.T
         return neurons | {"a": neurons["a"] @ whitening}
 
     def evaluation_batch(self) -> Batch:

@@ -16,9 +16,10 @@ from measureflow.papers.icfl.regimes import (
     UNWHITENED,
     Paired,
     risk_of,
+    run_paired,
 )
 from measureflow.papers.sections import Section, Update
-from measureflow.report.style import COLOURS, GUIDE, fit_y_axis, panels
+from measureflow.report.style import COLOURS, GUIDE, fit_y_axis, only_x_ticks, panels
 
 _STYLES: dict[str, dict[str, Any]] = {
     "static": {"color": COLOURS[0], "linewidth": 3.2},
@@ -47,7 +48,7 @@ _METHOD = (
 
 def sections(update: Update, seed: int = 0, plan: Plan | None = None) -> list[Section]:
     settings = (SLOW, FAST, MISSPECIFIED, UNWHITENED)
-    runs = [Paired.run(setting, seed, plan or Plan(), update) for setting in settings]
+    runs = run_paired(settings, seed, plan or Plan(), update)
     return [Section("figure1", "Figure 1", _figure(*runs), _CAPTION, claims(*runs), _METHOD)]
 
 
@@ -81,6 +82,9 @@ def _figure(slow: Paired, fast: Paired, misspecified: Paired, unwhitened: Paired
         fit_y_axis(panel, np.ones(1), log=True)
         panel.set_ylim(bottom=min(panel.get_ylim()[0], 0.6 * bounds[f"{task}_error"]))
         panel.set_ylabel("test error")
+        panel.set_xscale("symlog", linthresh=100)  # most of the fall is in the first 100 prompts
+        only_x_ticks(panel, ticks := [0, 100, 1000, 10_000], map(str, ticks))
+        panel.set_xlim(left=-10)
     lines, models = b.get_legend_handles_labels()
     labels = [_LEGEND[model] for model in models]
     figure.legend(lines, labels, loc="outside upper center", ncols=3, frameon=False, fontsize=11)

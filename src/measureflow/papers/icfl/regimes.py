@@ -4,11 +4,15 @@ The paper gives no teacher, start or step size, and no one choice that we tried 
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from measureflow.flow.driver import Callback
 from measureflow.flow.result import Result
 from measureflow.icl import FeatureRisk, Teacher
+from measureflow.machine import usable_cores
 from measureflow.papers.icfl.plan import Plan
 from measureflow.papers.sections import Update
 from measureflow.problems.icfl.build import teacher_of
@@ -21,6 +25,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "attention": {"problem.model": "attention"},
     "modified": {"birth_death.rest": False, "perturbation.rest": False},  # the paper's rule
 }
+_MOST_THREADS = 4
 FEATURES = 5  # the student's
 BELOW_AFFINE, ABOVE_FLOOR = 30, 0.02
 
@@ -28,7 +33,6 @@ BELOW_AFFINE, ABOVE_FLOOR = 30, 0.02
 class Setting(NamedTuple):
     """A preset with some keys set. The first seed is drawn, so it runs every model to the end."""
 
-    name: str
     described: str
     preset: str
     keys: Mapping[str, Any]
@@ -48,7 +52,6 @@ def near_the_floor(teacher: Teacher) -> float:
 
 _ALL, _PAIR = tuple(MODELS), ("static", "attention")
 SLOW = Setting(
-    "slow",
     "Slow regime: nearly affine neurons, a whitened start, and SGD at 4e-6 for every model.",
     "icfl-slow",
     {},
@@ -60,7 +63,6 @@ SLOW = Setting(
     },  # steps this small undo no more
 )
 FAST = Setting(
-    "fast",
     "Fast regime: SGD at 0.1, and Adam at 0.003 for attention.",
     "icfl",
     {},
@@ -69,7 +71,6 @@ FAST = Setting(
     well_below_affine,
 )
 MISSPECIFIED = Setting(
-    "7 true features",
     "Fast regime, with 7 true features.",
     "icfl",
     {"problem.teacher.num_features": 7},
@@ -78,7 +79,6 @@ MISSPECIFIED = Setting(
     near_the_floor,
 )
 UNWHITENED = Setting(
-    "unwhitened teacher",
     "Fast regime, with a teacher that is not whitened.",
     "icfl",
     {"problem.teacher.whiten": False},
@@ -95,14 +95,27 @@ class Paired:
     setting: Setting
     seeds: list[dict[str, Result]]
 
-    @classmethod
-    def run(cls, setting: Setting, seed: int, plan: Plan, update: Update) -> "Paired":
-        own = setting._replace(keys={**setting.keys, **plan.figure1})
-        others = [
-            {model: train(own, model, seed + index, update, stop=True) for model in own.judged}
-            for index in range(1, plan.figure1_seeds)
-        ]
-        return cls(own, [{model: train(own, model, seed, update) for model in own.drawn}, *others])
+
+def run_paired(settings: Sequence[Setting], seed: int, plan: Plan, update: Update) -> list[Paired]:
+    """The runs share the cores, which one run of this size cannot fill."""
+    studies, jobs, ended = [], {}, threading.Event()
+    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
+        try:
+            for setting in settings:
+                own = setting._replace(keys={**setting.keys, **plan.figure1})
+                studies.append(Paired(own, []))
+                for index in range(plan.figure1_seeds):
+                    studies[-1].seeds.append(runs := {})
+                    for model in own.judged if index else own.drawn:
+                        call = own, model, seed + index, index > 0, lambda *_: ended.is_set()
+                        jobs[pool.submit(train, *call)] = runs, model
+            for done, (job, (runs, model)) in enumerate(jobs.items()):
+                update("The runs of Figure 1", done, len(jobs))
+                runs[model] = job.result()
+        finally:
+            ended.set()
+            pool.shutdown(cancel_futures=True)
+    return studies
 
 
 def risk_of(runs: Mapping[str, Result]) -> FeatureRisk:
@@ -111,15 +124,17 @@ def risk_of(runs: Mapping[str, Result]) -> FeatureRisk:
     return risk
 
 
-def train(setting: Setting, model: str, seed: int, update: Update, stop: bool = False) -> Result:
+def train(
+    setting: Setting, model: str, seed: int, stop: bool = False, callback: Callback | None = None
+) -> Result:
     """One model's run. With ``stop``, it ends at the setting's goal."""
     keys = {"seed": seed, "problem.teacher.seed": seed, **MODELS[model], **setting.keys}
     moves = setting.moves if model == "modified" else {}
     source = Source.read(setting.preset).overridden({**keys, **moves})
-    config, label = source.config(), f"{setting.name}: {model}, seed {seed}"
+    config = source.config()
     if stop and setting.goal:
         assert isinstance(config.problem, NetworksTable)
         config = source.overridden(
             {"target_loss": setting.goal(teacher_of(config.problem))}
         ).config()
-    return run_in_memory(config, lambda state, row: update(label, int(state.step), config.steps))
+    return run_in_memory(config, callback)
