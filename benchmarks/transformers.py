@@ -1,6 +1,7 @@
 """Transformers on finite prompts: how near their references they end, and how soon.
 
 python benchmarks/transformers.py quality   final risks beside their references
+python benchmarks/transformers.py sparse    a full Transformer at its defaults, on sparse tasks
 python benchmarks/transformers.py tune      each contender's best batch and step sizes
 python benchmarks/transformers.py race      time to within 5% of the final risk, with those
 """
@@ -20,6 +21,8 @@ from transformer_peers import CONTENDERS, WORKLOADS, judge, our_risk, prompts_of
 
 import measureflow as mf
 from measureflow.papers.transformers.theory import gradient_steps_risk, one_layer_optimum
+from measureflow.runs.assembly import run_in_memory
+from measureflow.runs.settings import Source
 
 SETTINGS = {  # variances, rows, noise, seeds
     "5 inputs, 20 rows, noise 0.5": (np.ones(5), 20, 0.5, 3),
@@ -182,17 +185,36 @@ def race(works, names):
             )
 
 
+def sparse():
+    problem = {
+        "kind": "transformer",
+        "features": "identity",
+        "input_dim": 5,
+        "prompt_length": 3,
+        "family": {"kind": "sparse-linear", "nonzero": 1},
+        "attention": {"kind": "full", "layers": 3, "heads": 4},
+    }
+    for seed in (3, 4, 5):  # the defaults were chosen on seeds 0 to 2
+        config = {"seed": seed, "steps": 20_000, "record_every": 20_000, "problem": problem}
+        metrics = run_in_memory(Source.of(config).config()).metrics
+        print(
+            f"seed {seed}: {metrics['loss']:.3f}; least squares {metrics['least_squares_loss']:.3f}"
+        )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("what", choices=["quality", "tune", "race"])
+    parser.add_argument("what", choices=["quality", "sparse", "tune", "race"])
     parser.add_argument("--work", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contender", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     given = parser.parse_args()
     if given.what == "quality":
         with_a_teacher()
         regression(SETTINGS)
+    elif given.what == "sparse":
+        sparse()
     elif given.what == "race":
         race(given.work, given.contender)
     else:

@@ -78,9 +78,8 @@ def _figure(slow: Paired, fast: Paired, misspecified: Paired, unwhitened: Paired
     bounds = risk_of(unwhitened.seeds[0]).projection_errors()
     for panel, task in (e, "max"), (f, "norm"):
         _draw(panel, unwhitened, f"{task}_error", f"Fast: an unseen task, the {task}")
-        _guide(panel, bounds[f"{task}_error"], "with the true features", below=True)
+        _guide(panel, bounds[f"{task}_error"], "true features")
         fit_y_axis(panel, np.ones(1), log=True)
-        panel.set_ylim(bottom=min(panel.get_ylim()[0], 0.6 * bounds[f"{task}_error"]))
         panel.set_ylabel("test error")
         panel.set_xscale("symlog", linthresh=100)  # most of the fall is in the first 100 prompts
         only_x_ticks(panel, ticks := [0, 100, 1000, 10_000], map(str, ticks))
