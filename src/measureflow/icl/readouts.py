@@ -235,11 +235,12 @@ def _mixed_softmax(
     queries: Queries,
 ) -> Float[Array, "queries length"]:
     # A row for each query and head: in this order XLA transposes nothing, and is a third faster.
-    size = context.shape[1]
-    scores = (queries @ matrices.reshape(-1, size).T).reshape(-1, size) @ context.T
+    # Merged into the product, the context's transpose would slow its gradient.
+    size, columns = context.shape[1], jax.lax.optimization_barrier(context.T)
+    scores = (queries @ matrices.reshape(-1, size).T).reshape(-1, size) @ columns
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(1, keepdims=True)))
-    weights /= weights.sum(1, keepdims=True)
-    return jnp.sum(weights.reshape(len(queries), len(values), len(context)) * values[:, None], 1)
+    weights *= jnp.tile(values, len(queries))[:, None] / weights.sum(1, keepdims=True)
+    return weights.reshape(len(queries), len(values), len(context)).sum(1)
 
 
 def _named(stack: Layers) -> dict[str, Matrix]:
