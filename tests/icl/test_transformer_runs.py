@@ -152,3 +152,22 @@ def test_a_full_transformer_keeps_its_schedule_under_either_stepper(given, kind)
     overrides = {"problem.attention.kind": "full"} | {f"optimizer.{k}": given[k] for k in given}
     optimizer = Source.read("transformer-regression").overridden(overrides).config().optimizer
     assert (optimizer.kind, optimizer.schedule) == (kind, "cosine")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ({"problem.unit_ball": True}, "unit_ball would undo whiten_start"),
+        (
+            {"problem.teacher.function": "numpy:sin", "problem.teacher.whiten": True},
+            "used as given",
+        ),
+        (
+            {"events": [{"kind": "perturbation", "when": {"kind": "density_ratio", "level": 1}}]},
+            "takes no level. It takes threshold, window, rest",
+        ),
+    ],
+)
+def test_keys_that_would_have_no_effect_are_refused(overrides, words):
+    with pytest.raises(mf.InputError, match=words):
+        Source.read("icfl-slow").overridden(overrides).config()

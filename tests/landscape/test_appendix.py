@@ -13,7 +13,7 @@ from measureflow.icl import FeatureRisk, NeuronPrior, Teacher
 
 pytestmark = pytest.mark.usefixtures("float64")
 
-D, K, COUNT, GAMMA = 3, 2, 8, 0.2
+D, K, COUNT, GAMMA = 3, 2, 8, 0.1
 
 
 def neurons(seed):
@@ -34,7 +34,10 @@ def rows(particles):
 
 def test_a_homotopys_slope_and_curvature_bound_the_flows():
     # A share of the measure lies on the teacher's neurons, as birth-death would have it.
-    risk, cloud = exact_risk(), joined(neurons(1), neurons(0))
+    risk, saddle = mf.icl.exact_saddle(K, width=COUNT)
+    true = risk.teacher.neurons
+    true = {"a": np.tile(np.sign(true["a"]), (2, 1)), "w": np.tile(true["w"], (2, 1))}
+    cloud = joined(saddle.particles, true)
     weights = np.repeat([1 - GAMMA, GAMMA], COUNT) / COUNT
     measure = mf.Measure.of(cloud, weights)
     speeds = rows(landscape.velocity(risk, measure))
@@ -47,8 +50,8 @@ def test_a_homotopys_slope_and_curvature_bound_the_flows():
     others = [np.repeat([0, 1], COUNT) / COUNT, *np.random.default_rng(0).dirichlet([0.3] * 16, 20)]
     slopes, curvatures = np.transpose([both(0.0, other) for other in others])
     chi_squared = np.sum(np.square(others) / weights, axis=1) - 1
-    assert slopes.min() < 0
-    assert curvatures.min() < 0
+    assert slopes[0] < 0
+    assert curvatures[0] < 0
     fall = weights @ np.sum(speeds**2, axis=1)
     assert fall >= GAMMA * slopes[0] ** 2
     assert np.all(fall >= slopes**2 / chi_squared)

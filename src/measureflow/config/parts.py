@@ -177,7 +177,10 @@ class PartTable(Table):
             raise ValueError(f"{twice[0]} is given both beside kind and in arguments")
         kind = table.get("kind", cls.model_fields["kind"].default)
         builtin = PARTS[cls.role].builtins.get(str(kind))
-        for name in builtin.keys if builtin else ():
+        names = list(builtin.keys) if builtin else []
+        if builtin and cls.model_fields.keys() == PartTable.model_fields.keys():
+            names += beside.keys() - cls.model_fields.keys()  # so that a misspelt one is told these
+        for name in names:
             source, home = (under, beside) if name in cls.model_fields else (beside, under)
             if name in source:
                 home[name] = source.pop(name)

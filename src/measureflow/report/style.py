@@ -65,7 +65,7 @@ def small_panels(titles: Sequence[str]) -> tuple[Figure, list[Any]]:
     for unused in axes[len(titles) :]:
         unused.remove()
     for panel, title in zip(axes, titles, strict=False):
-        panel.set_title(plain(textwrap.fill(title, 44)), fontsize=9.5, y=1)  # placed, not fitted
+        panel.set_title(plain(textwrap.fill(title, 38)), fontsize=9.5, y=1)  # placed, not fitted
     return figure, axes[: len(titles)]
 
 

@@ -36,7 +36,7 @@ def _convergence(paired: Paired) -> Claim:
 
     first = paired.seeds[0]
     return _judged(
-        "The attention and static models both converge to a global minimum (Figure 1a).",
+        "Attention and static both converge to a global minimum (the paper's Figure 1a).",
         paired,
         f"both get {BELOW_AFFINE} times below the best affine features",
         map(holds, paired.seeds),
@@ -55,7 +55,7 @@ def _similarity(paired: Paired) -> Claim:
         falls.append(1 - max(static[-1], attention[-1]) / static[0])
         over_affine.append(static[-1] / risk_of(runs).teacher.affine_loss(FEATURES))
     return _judged(
-        "Their dynamics are similar (Figure 1a).",
+        "Their dynamics are similar (the paper's Figure 1a).",
         paired,
         f"the curves stay within {_LARGEST_GAP:.0%} of the starting loss of each other, and both "
         f"fall by {_LEAST_FALL:.0%}",
@@ -72,7 +72,7 @@ def _good_minimum(paired: Paired) -> Claim:
     first = paired.seeds[0]
     floor = _goal(paired, first) / (1 + ABOVE_FLOOR)
     return _judged(
-        "With two extra true features, every model still finds a good minimum (Figure 1b).",
+        "With two extra true features, every model finds a good minimum (the paper's Figure 1b).",
         paired,
         f"all three get within {ABOVE_FLOOR:.0%} of the least loss of any 5 features",
         map(holds, paired.seeds),
@@ -92,9 +92,9 @@ def _escape(paired: Paired) -> Claim:
 
     early = [moves(runs, _arrival(paired, runs, "modified")) for runs in paired.seeds]
     return _judged(
-        "The modified model leaves a possible saddle sooner (Figure 1b).",
+        "The modified model leaves a possible saddle sooner (the paper's Figure 1b).",
         paired,
-        f"it gets within {ABOVE_FLOOR:.0%} of the floor in under {_SOONER:.0%} of static's prompts",
+        f"it gets within {ABOVE_FLOOR:.0%} of that loss in under {_SOONER:.0%} of static's prompts",
         map(holds, paired.seeds),
         f"Prompts needed: {_arrivals(paired, ('static', 'modified'))}. Moves made by then: "
         f"{_listed(early, '.0f')}; and {moves(paired.seeds[0], np.inf):.0f} in the first seed's "
@@ -106,11 +106,11 @@ def _task(paired: Paired, task: str, panel: str) -> Claim:
     errors = np.array([runs["static"].history[f"{task}_error"][[0, -1]] for runs in paired.seeds])
     falls = 1 - errors[:, 1] / errors[:, 0]
     return _judged(
-        f"Learning the features sharply improves the {task} task (Figure 1{panel}).",
+        f"Learning the features sharply improves the {task} task (the paper's Figure 1{panel}).",
         paired,
         f"the static model's error falls by over {_SHARP_FALL:.0%}",
         falls > _SHARP_FALL,
-        f"It falls by {_listed(falls, '.0%')}.",
+        f"It falls by {_listed(falls, '.1%')}.",
     )
 
 
@@ -147,12 +147,12 @@ def _conditioning(paired: Paired) -> Claim:
 
 
 def _judged(claim: str, paired: Paired, test: str, holds: Iterable[object], found: str) -> Claim:
-    holds = list(map(bool, holds))
-    count, seeds = sum(holds), len(holds)
+    outcomes = list(map(bool, holds))
+    count, seeds = sum(outcomes), len(outcomes)
     return Claim(
         claim,
         f"{paired.setting.described} Test: {test}. It holds on {count} of {seeds} seeds. {found}",
-        verdict_of(holds),
+        verdict_of(outcomes),
     )
 
 

@@ -1,6 +1,9 @@
 """Why the MLP matters (Kim & Suzuki, Appendix B)."""
 
+from collections.abc import Mapping
+
 import numpy as np
+from numpy.typing import ArrayLike
 
 from measureflow.flow.driver import run
 from measureflow.flow.flow import Flow
@@ -11,7 +14,6 @@ from measureflow.icl import FeatureRisk, LinearAttention, Prompts, Teacher, Tran
 from measureflow.networks.features import Identity
 from measureflow.papers.icfl.plan import Plan
 from measureflow.papers.sections import Section, Update, exponent, tested
-from measureflow.parts.neurons import Neurons
 from measureflow.report.style import COLOURS, GUIDE, fit_y_axis, only_x_ticks, panels
 
 DIM, FEATURES, TEACHER_WIDTH = 5, 3, 8
@@ -168,7 +170,7 @@ def _trained(
     return run(flow, risk.prior, particles=width, steps=steps, seed=seed, record_every=steps)
 
 
-def _path_norm(neurons: Neurons, readout: np.ndarray) -> float:
+def _path_norm(neurons: Mapping[str, ArrayLike], readout: np.ndarray) -> float:
     a, w = np.asarray(neurons["a"]) @ readout.T, np.asarray(neurons["w"])
     return float(np.mean(np.linalg.norm(a, axis=1) * np.linalg.norm(w, axis=1)))
 

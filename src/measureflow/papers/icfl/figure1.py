@@ -33,8 +33,10 @@ _LEGEND = {
 }
 _CAPTION = (
     "In the slow regime the paper's curves appear, but the loss stays above the affine line, so "
-    "nothing nonlinear is learned. In the fast regime it is. The last two panels have a teacher "
-    "that is not whitened. The curves are of the first seed."
+    "nothing nonlinear is learned. In the fast regime it is. Σ is the covariance of the learned "
+    "features. The unseen tasks are the largest of the true features, and their norm. Neither is "
+    "linear in them, so half-trained features can do a little better than the true ones. The "
+    "curves are of the first seed, and the last two panels' prompts are on a logarithmic axis."
 )
 _METHOD = (
     "The paper fixes d = 20, k = 5, 500 sigmoid neurons and 10,000 prompts of 1,000 pairs, and we "
@@ -42,7 +44,10 @@ _METHOD = (
     "whenever the loss has not fallen by 1% in 100 steps, as in the paper. The runs of one seed "
     "share their teacher, their start and every prompt. In the fast regime, all seeds but the "
     "first stop once they reach their test's loss. Losses are exact expectations, and task errors "
-    "are half the mean squared error on 8,192 held-out inputs."
+    "are half the mean squared error on 8,192 held-out inputs. Features are whitened if they are "
+    "uncorrelated and of one variance. Each setting was chosen so that its claims could show. The "
+    "unseen tasks gain far less under a whitened teacher, and the slow start's neurons are longer "
+    "than the paper's Assumption 1 allows."
 )
 
 

@@ -105,7 +105,8 @@ def run_paired(settings: Sequence[Setting], seed: int, plan: Plan, update: Updat
                 own = setting._replace(keys={**setting.keys, **plan.figure1})
                 studies.append(Paired(own, []))
                 for index in range(plan.figure1_seeds):
-                    studies[-1].seeds.append(runs := {})
+                    runs: dict[str, Result] = {}
+                    studies[-1].seeds.append(runs)
                     for model in own.judged if index else own.drawn:
                         call = own, model, seed + index, index > 0, lambda *_: ended.is_set()
                         jobs[pool.submit(train, *call)] = runs, model

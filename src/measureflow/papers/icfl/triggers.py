@@ -144,7 +144,7 @@ def _draw(panel: Any, runs: Runs, column: str) -> None:
 def _escapes(claim: str, risk: FeatureRisk, runs: Runs) -> Claim:
     """Of the last rule, beside the first."""
     unaided, *_, aided = (
-        [result.best.loss < risk.saddle_free_loss() for result in results]
+        [result.history["loss"].min() < risk.saddle_free_loss() for result in results]
         for results in runs.values()
     )
     return tested(

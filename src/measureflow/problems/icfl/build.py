@@ -70,7 +70,7 @@ def teacher_of(table: NetworksTable) -> icl.Teacher:
         weight_scale=given.weight_scale,
         inputs=inputs,
         seed=given.seed,
-        whiten=given.whiten,
+        whiten=given.whiten is not False,
     )
 
 

@@ -26,7 +26,7 @@ class TeacherTable(Table):
     bias: bool = False
     weight_scale: Positive = 2.0
     seed: Seed = 0
-    whiten: bool = True
+    whiten: bool | None = None  # a random teacher is, unless this is false
     file: InputFile | None = None
     function: FunctionName | None = None
 
@@ -101,6 +101,8 @@ class NetworksTable(ProblemTable):
         teacher = self.teacher
         if teacher.file and teacher.function:
             raise ValueError("give only one of teacher.file and teacher.function")
+        if teacher.whiten and (teacher.file or teacher.function):
+            raise ValueError("a teacher of your own is used as given. Remove teacher.whiten")
         if teacher.file:
             sizes = _neuron_sizes("problem.teacher.file", teacher.file)
             teacher.width, teacher.num_features, dim, teacher.bias = sizes
@@ -131,6 +133,8 @@ class TeacherStudentTable(NetworksTable):
         self._read_networks()
         if self.whiten_start and self.init:
             raise ValueError("the neurons of init are used as given. Remove whiten_start")
+        if self.whiten_start and self.unit_ball:
+            raise ValueError("unit_ball would undo whiten_start. Remove one of the two")
         least = self.num_features + 1
         _at_least("evaluation_size", self.evaluation_size, least, "more inputs than features")
         obstacle = closed_form_obstacle(
