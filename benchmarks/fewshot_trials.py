@@ -20,7 +20,7 @@ from measureflow.fewshot.training import selection
 
 KINDS = "line", "plateau", "growth", "count", "yes/no"
 WEEKS = np.arange(8)
-FIRST_SEED = 6000  # lower seeds guided the design
+FIRST_SEED = 7000  # lower seeds guided the design
 
 
 def outcomes(kind, effects, rng):

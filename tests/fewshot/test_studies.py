@@ -90,6 +90,21 @@ def test_a_contrast_is_the_t_test_of_the_subjects_own_lines(model):
     assert not mf.contrast(model, LAST, LAST).to_numpy().any()
 
 
+def test_members_that_disagree_widen_a_contrast(model):
+    ensemble = predictor_of(model).ensemble
+    rows = predictor_of(model).encode(predictor_of(model).read(LAST, "rows"))
+    effects = ensemble.mixed.prior.effects
+    other = ensemble.mixed.prior._replace(effects=effects._replace(coefficients=0 * effects[1]))
+    other = dataclasses.replace(ensemble.mixed, prior=other)
+
+    def margin(*members):
+        *first, last = members
+        blend = {"members": tuple(first), "mixed": last, "weights": np.full(2, 0.5)}
+        return dataclasses.replace(ensemble, **blend).margins(rows, np.asarray)[1]
+
+    assert margin(other, ensemble.mixed).max() > 1.5 * margin(other, other).max()
+
+
 def test_networks_alone_keep_an_effect_between_tasks(small_search):
     table = trial(lines, subjects=130)
     with small_search():

@@ -152,3 +152,11 @@ def test_labels_match_exactly_and_then_in_any_case():
     values = ["Aa", "AA", "CLAY", "2024-01-02", "peat", None]
     known = ["AA", "Aa", "clay", "2024-01-02 00:00:00"]
     assert match_labels(values, known).tolist() == [1, 0, 2, 3, -1, -1]
+
+
+def test_spans_of_years_are_labels_and_not_months():
+    spans = ["1960-64", "1965-69", "1970-74", "1975-79"]
+    with pytest.warns(MeasureflowWarning, match="read as categories"):
+        assert read_table(table(spans))[0]["x"].tolist() == spans
+    with pytest.raises(InputError, match="2024-13"):
+        read_table(table(["2024-09", "2024-10", "2024-11", "2024-12", "2024-13"]))

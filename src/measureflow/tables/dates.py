@@ -15,7 +15,7 @@ _MONTHS = {name[:end]: i for i, name in enumerate(_NAMES.split(), 1) for end in 
 _MONTH = f"(?:{'|'.join(_MONTHS)})"
 _DAY = re.compile(
     r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?P<day>"
-    r"\d{4}[-/.]\d\d?[-/.]\d\d?|(?:19|20)\d{6}|\d{4}-\d\d(?=$)"
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?|(?:19|20)\d{6}|\d{4}-(?:0[1-9]|1[0-2])(?=$)"
     r"|\d\d?[-/]\d\d?[-/]\d\d(?:\d\d)?|\d\d?\. ?\d\d?\. ?\d{4}|\d\d\.\d\d\.\d\d"
     rf"|(?:\d{{4}}|\d\d?)(?:st|nd|rd|th|\.)?[- /]?{_MONTH}[.,]?[- /]?\d\d(?:\d\d)?"
     rf"|{_MONTH}\.?[- ](?:\d\d?(?:st|nd|rd|th)?,?[- ])?\d{{4}})"

@@ -126,6 +126,7 @@ class Ensemble:
         """From ``combine(the shared mean at these rows)`` to the ends of its 90% interval.
 
         ``combine`` is linear. The members learned from the same rows, so their errors go together.
+        Each one's distance from the blend is doubt too (Buckland, Burnham and Augustin, 1997).
         """
         placed = self.domain.place(table)
         doubts = [combine(member.doubt(placed)) for member in self.everyone]
@@ -133,6 +134,11 @@ class Ensemble:
         # A network's variances are fitted to the tasks that it saw, so held-out tasks widen them.
         stds[: len(self.members)] *= max(self.calibration.std_factor[0], 1)
         centre = self.weights @ [doubt[:, 0] for doubt in doubts]
+        tasks = np.zeros(len(table), int)
+        unknown = Context(table[:0], np.zeros(0), tasks[:0])
+        means = forecast(self.domain, self.everyone, unknown, table, tasks).means
+        own = np.array([combine(mean) + d[:, 0] for mean, d in zip(means, doubts, strict=True)])
+        stds = np.hypot(stds, own - self.weights @ own)
         reach = scipy.special.stdtrit(self.shared_freedom, 0.95) * self.weights @ stds
         ends = np.minimum(centre - reach, 0), np.maximum(centre + reach, 0)
         return self.target.unit * np.array(ends)
