@@ -1,7 +1,7 @@
-"""Check and time the fused sums on whatever device JAX finds, beside plain JAX and KeOps.
+"""Check and time the fused sums and whole commands, on whatever device JAX finds.
 
     python benchmarks/device.py
-    python benchmarks/device.py MMD growth
+    python benchmarks/device.py MMD growth commands
 
 It prints Markdown tables, and exits with status 1 if a result is wrong or a target is missed.
 """
@@ -18,6 +18,7 @@ import sys
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share one GPU
 
+import agreement
 import jax
 import numpy as np
 import sums
@@ -139,7 +140,7 @@ def growth(missed):
 
 
 def main():
-    known = [*dict.fromkeys(work.kind for work in ON_A_CPU), "growth"]
+    known = [*dict.fromkeys(work.kind for work in ON_A_CPU), "growth", "commands"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("kinds", nargs="*", default=known, help=f"of: {', '.join(known)}")
     parser.add_argument("--rounds", type=int, default=5, help="timed turns for each contender")
@@ -157,6 +158,8 @@ def main():
     table(["Milliseconds", OURS, PRODUCTS, DIFFERENCES, KEOPS, "Error", "Of the limit"], rows)
     if "growth" in arguments.kinds:
         table(["Growth", "Milliseconds", "Peak MB"], growth(missed))
+    if "commands" in arguments.kinds:
+        table(agreement.HEADER, agreement.rows(platform, missed))
     if missed:
         sys.exit("\nMissed:\n" + "\n".join(f"- {target}" for target in missed))
 
