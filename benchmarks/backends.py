@@ -23,7 +23,7 @@ ON_A_GPU = [
     *(
         Work("Layer", n, d, m, dtype)
         for dtype in ("float32", "float64")
-        for d in (3, 27, 43)
+        for d in (3, 20, 59)
         for n, m in ((1000, 1000), (2048, 2048), (4096, 4096), (256, 65_536), (16_384, 16_384))
     ),
     *(

@@ -1,5 +1,4 @@
 // Enough of CUDA to run sums.cu on the host: a thread for each of a block's, and real barriers.
-#include <atomic>
 #include <barrier>
 #include <thread>
 #include <vector>
@@ -7,7 +6,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
-#define __launch_bounds__(...)
+#define __launch_bounds__(threads)
 #define __shared__ static
 
 struct dim3 {
@@ -17,13 +16,6 @@ struct dim3 {
 static thread_local dim3 threadIdx, blockIdx;
 static std::barrier<> *barrier;
 static void __syncthreads() { barrier->arrive_and_wait(); }
-static int __syncthreads_count(bool yes) {
-  static std::atomic<int> count;
-  count += yes, __syncthreads();
-  const int total = count;
-  __syncthreads(), count -= yes, __syncthreads();
-  return total;
-}
 
 typedef void *cudaStream_t;
 enum cudaError_t { cudaSuccess };

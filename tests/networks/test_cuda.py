@@ -72,31 +72,12 @@ def test_on_the_host(case, host_as_gpu, float64):
         assert np.abs(got - wanted).max() < 1e-12 * np.abs(wanted).max()
 
 
-@pytest.mark.parametrize("where", ["host", "device"])
-def test_products_never_cost_a_near_pair_its_digits(where, request):
-    if where == "host":
-        request.getfixturevalue("host_as_gpu")
-    elif jax.default_backend() == "cpu":
-        pytest.skip("needs a GPU")
-    spread = RANDOM.normal(size=(300, 13))
-    twins = np.vstack([spread[:280], spread[:20] * (1 + 1e-5 * spread[-20:])])
-    clusters = spread[np.arange(300) // 100] + 1e-4 * spread
-    clouds = np.float32([spread, twins, clusters, spread + 1000, 1e-3 * spread])
-    energy = mf.landscape.interaction_energy(kernels.Logarithm(backend="fused"))
-    slopes = jax.jit(jax.vmap(jax.grad(lambda x: energy(mf.Measure.of(x)))))(clouds)
-    for cloud, got in zip(clouds.astype(float), slopes, strict=True):
-        gaps = cloud[:, None] - cloud
-        wanted = -np.sum(gaps / (np.sum(gaps**2, 2) + np.eye(300))[..., None], 1) / 300**2
-        errors = np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
-        assert errors.max() < 1e-5
-
-
 @pytest.mark.parametrize(("kernel", "bits"), [("tanh", 32), ("laplace", 64), ("softmin", 32)])
 def test_nvcc_compiles_it(kernel, bits, monkeypatch, tmp_path):
     if not cuda.nvcc():
         pytest.skip("needs nvcc")
     monkeypatch.setattr(cuda, "architecture", lambda: 90)
-    command, source, _ = compiler._recipe(kernel, bits, (12 if kernel == "laplace" else 1, 1))
+    command, source, _ = compiler._recipe(kernel, bits, (1, 1))
     assert b"add_up" in compiler._build(command, source, tmp_path).read_bytes()
 
 

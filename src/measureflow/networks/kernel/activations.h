@@ -123,9 +123,6 @@ INLINE Jet sigmoid_from_value(vec s) {
 
 // 2^f = (q + f) / (q - f) for a short polynomial q, and the sigmoid divides anyway.
 INLINE Jet sigmoid_jet(vec z) {
-#if defined(ON_GPU) && BITS == 32  // where a power of two is one instruction
-  return sigmoid_from_value(1 / (1 + exp2_of(z * -LOG2_E)));
-#endif
   Split parts = split(capped(z * -LOG2_E));
   vec f = parts.fraction, q = POLYNOMIAL(COTH, f * f);
   return sigmoid_from_value((q - f) / (doubled(q + f, parts.whole) + (q - f)));

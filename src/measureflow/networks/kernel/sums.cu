@@ -12,35 +12,18 @@
 #endif
 
 constexpr int D = INNER_SIZE, K = OUTER_SIZE;
-constexpr int THREADS = 128, TILE = 128;
-constexpr int RUN = 4 * TILE;  // terms added up in registers; a longer run would gather rounding
-
-// |u|^2 + |v|^2 - 2 u . v saves a third of the arithmetic of differences, but it cancels for near
-// points. So it serves only a pair for which it loses at most two bits. In few dimensions too many
-// pairs are nearer than that.
-#ifdef PAIRS
-template <bool TANGENTS>
-constexpr bool TRIES_PRODUCTS = D >= 12 && !TANGENTS;
-#else
-template <bool TANGENTS>
-constexpr bool TRIES_PRODUCTS = false;
-#endif
+constexpr int THREADS = 128, TILE = 64;
+constexpr int RUN = 8 * TILE;  // terms added up in registers; a longer run would gather rounding
 
 template <bool TANGENTS>
 struct alignas(16) Member {  // aligned, so that shared memory is read 16 bytes at a time
   static constexpr int SIZE = (1 + TANGENTS) * (D + K);
-  real numbers[SIZE + TRIES_PRODUCTS<TANGENTS>];  // and |inner|^2
+  real numbers[SIZE];
 
   __device__ real inner(int c) const { return numbers[c]; }
   __device__ real outer(int c) const { return numbers[D + c]; }
   __device__ real inner_tangent(int c) const { return TANGENTS ? numbers[SIZE - D - K + c] : 0; }
   __device__ real outer_tangent(int c) const { return TANGENTS ? numbers[SIZE - K + c] : 0; }
-
-  __device__ real dot(const Member &other) const {
-    real total = -0.0;
-    UNROLLED for (int c = 0; c < D; c++) total += inner(c) * other.inner(c);
-    return total;
-  }
 
   static __device__ real read(const Side &side, int64_t row, int index) {
     const int c = index % (D + K);
@@ -124,26 +107,11 @@ struct Totals {
       inner[c] += TANGENTS ? dpull * way[c] + pull * way_tangent[c] : pull * way[c];
   }
 
-  // As `add`, for a pair whose z is known. The own point's part of the gap is left in `pulls`.
-  __device__ void add_apart(const Member<TANGENTS> &own, const Member<TANGENTS> &other, real z,
-                            real &pulls) {
-    const Jet at = chosen_jet(z);
-    real gain = -0.0;
-    UNROLLED for (int c = 0; c < K; c++)
-      gain += own.outer(c) * other.outer(c), outer[c] += at.value * other.outer(c);
-    const real pull = at.slope * gain;
-    pulls += pull;
-    UNROLLED for (int c = 0; c < D * INNER; c++) inner[c] -= pull * other.inner(c);
-  }
-
-  // Every read comes before the first write, or each would wait for the write before it.
   __device__ void flush(Results to, bool first) {
-    if (!first) {
-      UNROLLED for (int c = 0; c < D * INNER; c++) inner[c] += to.inner[c * to.stride];
-      UNROLLED for (int c = 0; c < K && to.outer; c++) outer[c] += to.outer[c * to.stride];
-    }
-    UNROLLED for (int c = 0; c < D * INNER; c++) to.inner[c * to.stride] = inner[c], inner[c] = 0;
-    UNROLLED for (int c = 0; c < K && to.outer; c++) to.outer[c * to.stride] = outer[c], outer[c] = 0;
+    UNROLLED for (int c = 0; c < D * INNER; c++)
+      to.inner[c * to.stride] = inner[c] + (first ? 0 : to.inner[c * to.stride]), inner[c] = 0;
+    UNROLLED for (int c = 0; c < K && to.outer; c++)
+      to.outer[c * to.stride] = outer[c] + (first ? 0 : to.outer[c * to.stride]), outer[c] = 0;
   }
 };
 #endif
@@ -154,52 +122,8 @@ constexpr int REGISTERS = BITS / 32 * (1 + INNER + TANGENTS) * (D + K);
 template <bool INNER, bool TANGENTS>
 constexpr int ROWS = REGISTERS<INNER, TANGENTS> <= 26 ? 4 : REGISTERS<INNER, TANGENTS> <= 64 ? 2 : 1;
 
-// The block copies rows of SIZE numbers into its members, from `offset` on. Unrolled, a thread's
-// reads wait for memory together.
-template <int FITS, int SIZE, class One>
-__device__ void stage(One *tile, int offset, const real *array, int64_t start, int rows) {
-  UNROLLED for (unsigned turn = 0; turn < FITS * SIZE; turn += THREADS) {
-    const unsigned i = turn + threadIdx.x;
-    if (i < rows * SIZE) tile[i / SIZE].numbers[offset + i % SIZE] = array ? array[start * SIZE + i] : 0;
-  }
-}
-
-// Meets a tile by products, except where they would cancel. Returns whether there was such a pair.
-template <int HELD, class Total, class One>
-__device__ bool meet_by_products(Total *totals, const One *own, One *tile, int rows, real rate) {
-  for (int j = threadIdx.x; j < rows; j += THREADS) tile[j].numbers[One::SIZE] = tile[j].dot(tile[j]);
-  __syncthreads();
-  real lengths[HELD], pulls[HELD] = {};
-  bool met_near = false;
-  UNROLLED for (int r = 0; r < HELD; r++) lengths[r] = own[r].dot(own[r]);
-#pragma unroll 2
-  for (int j = 0; j < rows; j++) {
-    const One other = tile[j];
-    real squares[HELD];
-    bool apart = true;
-    UNROLLED for (int r = 0; r < HELD; r++) {
-      const real both = lengths[r] + other.numbers[One::SIZE];
-      squares[r] = both - 2 * own[r].dot(other), apart &= squares[r] > both / 4;
-    }
-    if (__builtin_expect(apart, 1)) {
-      UNROLLED for (int r = 0; r < HELD; r++)
-        totals[r].add_apart(own[r], other, rate * squares[r], pulls[r]);
-    } else {
-      UNROLLED for (int r = 0; r < HELD; r++) totals[r].add(own[r], other, rate);
-      met_near = true;
-    }
-  }
-  UNROLLED for (int r = 0; r < HELD; r++)
-    UNROLLED for (int c = 0; c < D; c++) totals[r].inner[c] += pulls[r] * own[r].inner(c);
-  return met_near;
-}
-
-// Left to itself the compiler takes so many registers that only two blocks share a multiprocessor.
 template <bool INNER, bool TANGENTS>
-constexpr int BLOCKS = REGISTERS<INNER, TANGENTS> <= 50 ? 3 : 1;
-
-template <bool INNER, bool TANGENTS>
-__global__ void __launch_bounds__(THREADS, (BLOCKS<INNER, TANGENTS>)) add_up(const Sum sum) {
+__global__ void __launch_bounds__(THREADS) add_up(const Sum sum) {
   using One = Member<TANGENTS>;
   using Total = Totals<INNER, TANGENTS>;
   constexpr int HELD = ROWS<INNER, TANGENTS>, FITS = 32768 / sizeof(One) < TILE ? TILE / 4 : TILE;
@@ -216,25 +140,17 @@ __global__ void __launch_bounds__(THREADS, (BLOCKS<INNER, TANGENTS>)) add_up(con
 
   const int64_t from = sum.other.count * part / sum.parts;
   const int64_t end = sum.other.count * (part + 1) / sum.parts;
-  bool by_products = TRIES_PRODUCTS<TANGENTS>;
   for (int64_t start = from; start < end; start += FITS) {
     const int rows = end - start < FITS ? end - start : FITS;
     __syncthreads();
-    stage<FITS, D>(tile, 0, sum.other.inner, start, rows);
-    stage<FITS, K>(tile, D, sum.other.outer, start, rows);
-    if (TANGENTS) stage<FITS, D>(tile, D + K, sum.other.inner_tangent, start, rows);
-    if (TANGENTS) stage<FITS, K>(tile, 2 * D + K, sum.other.outer_tangent, start, rows);
+    for (int i = threadIdx.x; i < rows * One::SIZE; i += THREADS)
+      tile[i / One::SIZE].numbers[i % One::SIZE] =
+          One::read(sum.other, start + i / One::SIZE, i % One::SIZE);
     __syncthreads();
-    if (!by_products) {
 #pragma unroll 2
-      for (int j = 0; j < rows; j++) {
-        const One other = tile[j];
-        UNROLLED for (int r = 0; r < HELD; r++) totals[r].add(own[r], other, rate);
-      }
-    } else if constexpr (TRIES_PRODUCTS<TANGENTS>) {
-      // A warp waits for any thread that meets a near pair. Where many do, differences are faster.
-      const bool met_near = meet_by_products<HELD>(totals, own, tile, rows, rate);
-      by_products = __syncthreads_count(met_near) < THREADS * 3 / 4;
+    for (int j = 0; j < rows; j++) {
+      const One other = tile[j];
+      UNROLLED for (int r = 0; r < HELD; r++) totals[r].add(own[r], other, rate);
     }
     if ((start + FITS - from) % RUN != 0 && start + FITS < end) continue;
     UNROLLED for (int r = 0; r < HELD; r++) {
