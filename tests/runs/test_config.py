@@ -32,7 +32,7 @@ def test_a_printed_preset_is_a_config_and_filling_it_in_is_final(name, cli, tmp_
         ("steps=1e10", "steps should be less than"),
         ("steps=-1", "steps should be greater than or equal to 0"),
         ("optimizer.step_size=nan", "optimizer.step_size should be a finite number"),
-        ("optimizer.kind=rmsprop", "optimizer.kind: use sgd, adam, langevin, "),
+        ("optimizer.kind=rmsprop", "optimizer.kind: use sgd, adam, muon, langevin, "),
         ("optimizer.temperature=1", 'temperature needs kind = "langevin"'),
         ("optimizer.layer_rates.a=[[5,1]]", "rise from 0"),
         ("problem.kind=[1]", "problem.kind must be one of"),

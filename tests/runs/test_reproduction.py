@@ -1,6 +1,7 @@
 """``reproduce icfl --full``, at sizes too small for the claims that need training."""
 
 import functools
+import html
 import json
 from pathlib import Path
 
@@ -54,7 +55,7 @@ def test_verdicts_follow_what_was_measured(cli, tmp_path, monkeypatch):
     assert all(picture.read_bytes().startswith(b"\x89PNG") for picture in pictures)
 
     claims = json.loads((tmp_path / "claims.json").read_text())["claims"]
-    assert claims[0]["claim"] in report.read_text()
+    assert claims[0]["claim"] in html.unescape(report.read_text())
     assert [claim["verdict"] for claim in claims[:4]] == ["not shown"] * 4
     assert all(
         "regime" in claim["measured"] and "of 2 seeds" in claim["measured"] for claim in claims[:8]

@@ -1,13 +1,13 @@
 """Muon: Adam, except that a head's matrices step equally far along every singular direction."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from measureflow.flow.schedules import Schedule
 from measureflow.flow.steppers import Adam, Memory, Position
 
 Matrices = Float[Array, "*stack rows columns"]
@@ -26,9 +26,25 @@ class Muon(Adam):
     descends = Adam.descends
 
     def __init__(
-        self, step_size: float, *, betas: Sequence[float] = (0.97, 0.999), **options: Any
+        self,
+        step_size: float,
+        *,
+        betas: Sequence[float] = (0.97, 0.999),
+        schedule: Schedule | None = None,
+        layer_rates: Mapping[str, float | Schedule] | None = None,
+        weight_decay: float = 0.0,
+        reaction_rate: float = 0.0,
+        ascend: Sequence[str] = (),
     ) -> None:
-        super().__init__(step_size, betas=betas, **options)
+        super().__init__(
+            step_size,
+            betas=betas,
+            schedule=schedule,
+            layer_rates=layer_rates,
+            weight_decay=weight_decay,
+            reaction_rate=reaction_rate,
+            ascend=ascend,
+        )
 
     def direction(
         self, gradient: Position, memory: Memory, position: Position
