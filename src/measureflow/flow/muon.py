@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from measureflow.flow.schedules import Schedule
-from measureflow.flow.steppers import Adam, Memory, Position
+from measureflow.flow.steppers import Adam, GradientDescent, Memory, Position
 
 Matrices = Float[Array, "*stack rows columns"]
 
@@ -23,7 +23,7 @@ class Muon(Adam):
     momentum with its singular values evened out. Particles and all other arrays take Adam's step.
     """
 
-    descends = Adam.descends
+    descends = GradientDescent.descends
 
     def __init__(
         self,
