@@ -57,10 +57,8 @@ SLOW = Setting(
     {},
     _ALL,
     _PAIR,
-    moves={
-        "birth_death.fraction": 0.01,
-        "perturbation.size": 0.01,
-    },  # steps this small undo no more
+    # Steps this small would never recover from larger moves.
+    moves={"birth_death.fraction": 0.01, "perturbation.size": 0.01},
 )
 FAST = Setting(
     "Fast regime: SGD at 0.1, and Adam at 0.003 for attention.",
