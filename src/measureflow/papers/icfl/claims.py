@@ -31,15 +31,12 @@ def claims(slow: Paired, fast: Paired, misspecified: Paired, unwhitened: Paired)
 
 
 def _convergence(paired: Paired) -> Claim:
-    def holds(runs: Runs) -> bool:
-        return all(_ends_at_the_goal(paired, runs, model) for model in paired.setting.judged)
-
     first = paired.seeds[0]
     return _judged(
         "Attention and static both converge to a global minimum (the paper's Figure 1a).",
         paired,
         f"both get {BELOW_AFFINE} times below the best affine features",
-        map(holds, paired.seeds),
+        _all_end_at_the_goal(paired),
         f"Prompts needed: {_arrivals(paired, paired.setting.judged)}. The first seed ends at "
         + ", ".join(f"{result.loss:.1e} ({model})" for model, result in first.items())
         + f", and affine features reach {BELOW_AFFINE * _goal(paired, first):.1e}.",
@@ -66,16 +63,13 @@ def _similarity(paired: Paired) -> Claim:
 
 
 def _good_minimum(paired: Paired) -> Claim:
-    def holds(runs: Runs) -> bool:
-        return all(_ends_at_the_goal(paired, runs, model) for model in runs)
-
     first = paired.seeds[0]
     floor = _goal(paired, first) / (1 + ABOVE_FLOOR)
     return _judged(
         "With two extra true features, every model finds a good minimum (the paper's Figure 1b).",
         paired,
         f"all three get within {ABOVE_FLOOR:.0%} of the least loss of any 5 features",
-        map(holds, paired.seeds),
+        _all_end_at_the_goal(paired),
         f"Prompts needed: {_arrivals(paired, first)}. The first seed ends above that loss by "
         + ", ".join(f"{result.loss / floor - 1:.2%} ({model})" for model, result in first.items())
         + ".",
@@ -161,8 +155,10 @@ def _goal(paired: Paired, runs: Runs) -> float:
     return paired.setting.goal(risk_of(runs).teacher)
 
 
-def _ends_at_the_goal(paired: Paired, runs: Runs, model: str) -> bool:
-    return runs[model].loss <= _goal(paired, runs)
+def _all_end_at_the_goal(paired: Paired) -> list[bool]:
+    """For each seed, of the models that are judged."""
+    worst = (max(runs[model].loss for model in paired.setting.judged) for runs in paired.seeds)
+    return [loss <= _goal(paired, runs) for loss, runs in zip(worst, paired.seeds, strict=True)]
 
 
 def _arrival(paired: Paired, runs: Runs, model: str) -> float:

@@ -8,7 +8,7 @@ from measureflow.learnability import check
 from measureflow.papers.polynomials import remedies, runs
 from measureflow.papers.polynomials.runs import Plan
 from measureflow.papers.polynomials.staged import staged_section
-from measureflow.papers.sections import Claim, Section, Update, tested
+from measureflow.papers.sections import Claim, Section, Update, exponent, tested
 from measureflow.report.style import COLOURS, GUIDE, fit_y_axis, panels
 from measureflow.sparse import MeanFieldRisk
 
@@ -91,7 +91,7 @@ def _floor(update: Update, plan: Plan) -> Section:
     weights.set(xlabel="time", ylabel="mean squared weight")
     fit_y_axis(weights, np.array(on_reflective), log=True)
     weights.set_title("on S (solid) and on z1 (dotted)")
-    slope = runs.power_of_d(plan.dimensions, on_reflective)
+    slope = exponent(plan.dimensions, on_reflective)
     claims = [
         tested(
             "With a reflective subspace S, the loss stays above a floor for any fixed time, up to "
@@ -167,7 +167,7 @@ def _logarithmic_escape(times: Times, flow_dims: Sizes, dimensions: Sizes) -> Cl
 
 
 def _power_escape(times: Times, flow_dims: Sizes, dimensions: Sizes) -> Claim:
-    powers = runs.power_of_d(flow_dims, times["flow"]), runs.power_of_d(dimensions, times["SGD"])
+    powers = exponent(flow_dims, times["flow"]), exponent(dimensions, times["SGD"])
     return tested(
         "At isoLeap 3 that time is of order sqrt(d) (beyond the paper).",
         f"It goes as d^{powers[0]:.2f} for the flow, up to d = {flow_dims[-1]:,}, and as "

@@ -9,7 +9,7 @@ from measureflow.flow.result import Result
 from measureflow.learnability import check
 from measureflow.papers.polynomials import runs
 from measureflow.papers.polynomials.runs import Plan
-from measureflow.papers.sections import Claim, Section, Update, tested
+from measureflow.papers.sections import Claim, Section, Update, exponent, tested
 from measureflow.parts.losses import HuberLoss
 from measureflow.report.style import COLOURS, GUIDE, fit_y_axis, only_x_ticks, panels
 from measureflow.sparse import NetworkRisk, Target
@@ -75,7 +75,7 @@ def _one_pass(
 
 
 def _weight_claim(plan: Plan, claim: str, weights: list[float], *, level: bool) -> Claim:
-    power = runs.power_of_d(plan.remedy_dimensions, weights)
+    power = exponent(plan.remedy_dimensions, weights)
     return tested(
         claim,
         f"Mean squared weight on z1 at time {_STEPS * _STEP_SIZE:g}: "

@@ -120,9 +120,5 @@ def crossing_time(result: Result, level: float) -> float:
     return float(np.interp(level, loss[around], time[around]))
 
 
-def power_of_d(dimensions: Sequence[int], values: Sequence[float]) -> float:
-    return float(np.polyfit(np.log(dimensions), np.log(values), 1)[0])
-
-
 def by_dimension(dimensions: Sequence[int], values: Iterable[float], form: str) -> str:
     return ", ".join(f"{x:{form}} at d = {d:,}" for x, d in zip(values, dimensions, strict=True))

@@ -16,7 +16,7 @@ from measureflow.icl import (
     TransformerRisk,
 )
 from measureflow.landscape import diagnose
-from measureflow.papers.sections import Claim, Section, Update
+from measureflow.papers.sections import Claim, Section, Update, verdict_of
 from measureflow.papers.transformers.plan import Plan
 from measureflow.report.style import GUIDE, only_x_ticks, panels
 
@@ -68,14 +68,14 @@ def _over_bayes(result: Result) -> float:
 def _learned(name: str, runs: Runs, affine: float) -> Claim:
     own = {key[1:]: result for key, result in runs.items() if key[0] == name}
     length, noise = worst = max(own, key=lambda key: _unexplained(own[key]))
-    count = sum(_unexplained(result) < affine / 3 for result in own.values())
+    learned = [_unexplained(result) < affine / 3 for result in own.values()]
     least, ratios = own[worst].metrics["alignment"], list(map(_over_bayes, own.values()))
     return Claim(
         f"With {name}, the features are learned at every length and noise.",
-        f"In {count} of {len(own)} runs. The least alignment is {least:.3f}, at {length} rows and "
-        f"noise {noise:g}; affine features have {1 - affine:.3f}. The risk is "
+        f"In {sum(learned)} of {len(own)} runs. The least alignment is {least:.3f}, at {length} "
+        f"rows and noise {noise:g}; affine features have {1 - affine:.3f}. The risk is "
         f"{min(ratios):.2f} to {max(ratios):.2f} times the Bayes risk.",
-        "shown" if count == len(own) else "partly shown" if count else "not shown",
+        verdict_of(learned),
     )
 
 

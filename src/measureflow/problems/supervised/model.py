@@ -112,9 +112,8 @@ class TableModel:
 
     def problem(self, config: Config, risk: TableRisk, **more: Any) -> Problem:
         optimizer = config.optimizer
-        if (
-            optimizer.kind in ("adam", "muon") and optimizer.step_size
-        ):  # which ignores the loss's scale
+        # Both steppers ignore the loss's scale.
+        if optimizer.kind in ("adam", "muon") and optimizer.step_size:
             rates = self._fan_in_rates | (optimizer.layer_rates or {})
             update = {"step_size": optimizer.step_size / self._laziness, "layer_rates": rates}
             optimizer = optimizer.model_copy(update=update)
