@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from measureflow.core.arguments import Hyperparameter, hyperparameter, whole_number
+from measureflow.core.arguments import Hyperparameter, hyperparameter, plain_number, whole_number
 from measureflow.core.compilation import jit
 from measureflow.core.measure import Measure, Prior, as_rows, particle_dimension, require_draws_like
 from measureflow.core.objective import Head, Objective
@@ -48,7 +48,7 @@ class BirthDeath(Event):
     prior: Prior
 
     def __init__(self, fraction: float, prior: Prior, *, when: Trigger | None = None) -> None:
-        self.fraction = float(hyperparameter("fraction", fraction, above=0, at_most=1))
+        self.fraction = plain_number("fraction", fraction, above=0, at_most=1)
         self.prior = prior
         self.when = Plateau() if when is None else when
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from measureflow.core.arguments import hyperparameter
+from measureflow.core.arguments import plain_number
 from measureflow.core.measure import Measure
 from measureflow.core.objective import Head
 from measureflow.errors import InputError
@@ -30,7 +30,7 @@ class Goal(NamedTuple):
         if target_loss is not None:
             if stop is not None:
                 raise InputError("Give only one of target_loss and stop.")
-            return cls(below=float(hyperparameter("target_loss", target_loss)))
+            return cls(below=plain_number("target_loss", target_loss))
         if stop is None:
             return cls()
         sides = set(stop) - {"metric"} if isinstance(stop, Mapping) else None
@@ -39,7 +39,7 @@ class Goal(NamedTuple):
                 'stop takes "metric" and one of "above" and "below", as in '
                 f'{{"metric": "overlap", "above": 0.5}}; got {stop!r:.80}.'
             )
-        levels = {side: float(hyperparameter(f"stop.{side}", stop[side])) for side in sides or ()}
+        levels = {side: plain_number(f"stop.{side}", stop[side]) for side in sides or ()}
         return cls(stop.get("metric", "loss"), **levels)
 
     def require_column(self, row: Row) -> None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from measureflow.core.arguments import Hyperparameter, hyperparameter, whole_number
+from measureflow.core.arguments import Hyperparameter, hyperparameter, hyperparameters, whole_number
 from measureflow.errors import InputError
 
 Step = Int[Array, ""]
@@ -38,18 +38,18 @@ class Cosine(eqx.Module):
 
     def __call__(self, step: Step) -> Float[Array, ""]:
         remaining = (1 + jnp.cos(jnp.pi * jnp.minimum(step / self.steps, 1))) / 2
-        return self.final + (1 - self.final) * remaining
+        return jnp.asarray(self.final + (1 - self.final) * remaining)
 
 
 class Piecewise(eqx.Module):
     """``factors[i]`` from step ``starts[i]`` on. The first start is 0."""
 
     starts: Int[np.ndarray, " pieces"]
-    factors: Float[np.ndarray, " pieces"]
+    factors: Float[np.ndarray | Array, " pieces"]
 
     def __init__(self, starts: Sequence[int], factors: Sequence[float]) -> None:
         self.starts = np.array([whole_number("starts", start, at_least=0) for start in starts])
-        self.factors = np.array([hyperparameter("factors", f, at_least=0) for f in factors])
+        self.factors = hyperparameters("factors", factors, at_least=0)
         if len(starts) != len(factors) or list(starts[:1]) != [0] or any(np.diff(starts) <= 0):
             raise InputError(
                 "starts must begin at 0, increase, and have one entry for each factor."

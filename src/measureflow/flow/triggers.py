@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from measureflow.core.arguments import hyperparameter, whole_number
+from measureflow.core.arguments import plain_number, whole_number
 from measureflow.core.compilation import jit
 from measureflow.core.measure import Measure, Prior, as_rows, require_draws_like
 from measureflow.errors import InputError
@@ -85,7 +85,7 @@ class Plateau(Trigger):
     def __init__(
         self, tolerance: float = 0.01, *, window: int = 100, wait: int = 0, rest: bool = True
     ) -> None:
-        self.tolerance = float(hyperparameter("tolerance", tolerance, at_least=0, below=1))
+        self.tolerance = plain_number("tolerance", tolerance, at_least=0, below=1)
         self.window = whole_number("window", window)
         self.wait = whole_number("wait", wait, at_least=0)
         self.rest = rest
@@ -111,8 +111,8 @@ class AdaptivePlateau(Trigger):
     def __init__(
         self, reference_loss: float, tolerance: float = 0.01, *, window: int = 100, wait: int = 100
     ) -> None:
-        self.reference_loss = float(hyperparameter("reference_loss", reference_loss, above=0))
-        self.tolerance = float(hyperparameter("tolerance", tolerance, at_least=0, below=1))
+        self.reference_loss = plain_number("reference_loss", reference_loss, above=0)
+        self.tolerance = plain_number("tolerance", tolerance, at_least=0, below=1)
         self.window = whole_number("window", window)
         self.wait = whole_number("wait", wait, at_least=0)
 
@@ -136,7 +136,7 @@ class DensityRatio(Trigger):
     def __init__(
         self, threshold: float, prior: Prior, *, window: int = 100, rest: bool = True
     ) -> None:
-        self.threshold = float(hyperparameter("threshold", threshold, at_least=0, below=1))
+        self.threshold = plain_number("threshold", threshold, at_least=0, below=1)
         if not callable(prior):
             raise InputError(f"prior must be a function of a key and a count; got {prior!r:.80}.")
         self.prior, self.window, self.rest = prior, whole_number("window", window), rest

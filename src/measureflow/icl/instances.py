@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from measureflow.core.arguments import hyperparameter, whole_number
+from measureflow.core.arguments import whole_number
 from measureflow.core.compilation import jit
 from measureflow.core.measure import Measure
 from measureflow.core.objective import Batch, Head, Scalar, SecondOrder
@@ -70,7 +70,6 @@ class FeatureRisk(InContextRisk):
         k = whole_number(
             "num_features", teacher.num_features if num_features is None else num_features
         )
-        scale = float(hyperparameter("weight_scale", weight_scale, above=0))
         if expectation not in ("sampled", "exact"):
             raise InputError(f'expectation must be "sampled" or "exact"; got {expectation!r}.')
         length = whole_number("prompt_length", prompt_length)
@@ -80,7 +79,7 @@ class FeatureRisk(InContextRisk):
         self.prompts = law(teacher.inputs, length, teacher, held_out, exact)
         self.features = Network(activation or teacher.network.activation, backend)
         self.loss_function, self.batch_size = SquaredLoss(), 1
-        self.prior = NeuronPrior(teacher.input_dim, k, scale, bias)
+        self.prior = NeuronPrior(teacher.input_dim, k, weight_scale, bias)
         self.condition_limit = 1e13 if jnp.result_type(float) == jnp.float64 else 3e6
         least = 1 if exact else self.readout.shortest_prompt(k)
         whole_number("prompt_length (to solve for W)", length, at_least=least)

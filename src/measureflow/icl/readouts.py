@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from measureflow.core.arguments import Hyperparameter, hyperparameter, whole_number
+from measureflow.core.arguments import Hyperparameter, hyperparameter, unless_zero, whole_number
 from measureflow.core.objective import Head, Scalar
 from measureflow.errors import InputError
 from measureflow.icl.moments import Matrix, steadied
@@ -164,7 +164,7 @@ class Ridge(GramReadout):
 
     def __init__(self, penalty: float | None = None) -> None:
         self.penalty = None if penalty is None else hyperparameter("penalty", penalty, at_least=0)
-        self.least_squares = bool(penalty == 0)
+        self.least_squares = self.penalty is not None and unless_zero(self.penalty) is None
 
     @property
     def whitens(self) -> bool:  # type: ignore[override]

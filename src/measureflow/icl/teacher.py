@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from measureflow.activations import closed_form_obstacle
 from measureflow.arrays import read_arrays
-from measureflow.core.arguments import hyperparameter, whole_number
+from measureflow.core.arguments import plain_number, whole_number
 from measureflow.core.compilation import jit
 from measureflow.core.measure import Measure
 from measureflow.errors import InputError
@@ -67,7 +67,7 @@ class Teacher(eqx.Module):
         d, k = whole_number("input_dim", input_dim), whole_number("num_features", num_features)
         whole_number("The teacher's width", width, at_least=k)
         require_memory(32 * width * (d + k), "The teacher", "Lower its width or input_dim.")
-        scale = hyperparameter("weight_scale", weight_scale, above=0)
+        scale = plain_number("weight_scale", weight_scale, above=0)
         random = np.random.default_rng(whole_number("seed", seed, at_least=0))
         a = random.standard_normal((width, k))
         a /= np.linalg.norm(a, axis=1, keepdims=True)

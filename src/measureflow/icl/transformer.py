@@ -11,7 +11,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from measureflow.core.arguments import hyperparameter, whole_number
+from measureflow.core.arguments import whole_number
 from measureflow.core.compilation import holds_user_code, is_traced, jit
 from measureflow.core.measure import Measure
 from measureflow.core.objective import Batch, Head, Scalar
@@ -82,8 +82,7 @@ class TransformerRisk(InContextRisk):
             raise InputError("Identity features take neither num_features nor bias.")
         k = prompts.num_features if num_features is None else num_features
         k = dim if fixed else whole_number("num_features", k)
-        scale = float(hyperparameter("weight_scale", weight_scale, above=0))
-        neurons = NeuronPrior(dim, k, scale, bias)
+        neurons = NeuronPrior(dim, k, weight_scale, bias)
         self.prior = _idle_particles if fixed else features.prior(dim, k) or neurons
         self.batch_size = whole_number("The number of prompts in a step", batch_size, at_least=2)
         if evaluation_size is None:

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureflow.core import calculus
-from measureflow.core.arguments import hyperparameter
+from measureflow.core.arguments import plain_number
 from measureflow.core.calculus import ObjectiveLike
 from measureflow.core.compilation import holds_user_code, jit
 from measureflow.core.measure import Measure
@@ -63,9 +63,9 @@ def diagnose(
     ``length_scale`` says how far is far. The weight decay, constraint and reaction of a result or a
     flow are part of its landscape.
     """
-    tolerance = float(hyperparameter("tolerance", tolerance, above=0, below=1))
+    tolerance = plain_number("tolerance", tolerance, above=0, below=1)
     if length_scale is not None:
-        length_scale = float(hyperparameter("length_scale", length_scale, above=0))
+        length_scale = plain_number("length_scale", length_scale, above=0)
     if isinstance(subject, Result) and measure is None and start is None:
         start = subject.start
     surface, measure, head, notes = _subject(subject, measure, head)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from measureflow.core.arguments import hyperparameter, whole_number
+from measureflow.core.arguments import plain_number, whole_number
 from measureflow.core.measure import Measure, unrounded
 from measureflow.errors import ComputationError, InputError
 
@@ -25,7 +25,7 @@ def wasserstein(first: Measure, second: Measure, order: float = 2) -> float:
 
     On a line there is no limit.
     """
-    order = float(hyperparameter("order", order, at_least=1))
+    order = plain_number("order", order, at_least=1)
     (x, p), (y, q) = _clouds(first, second)
     if x.shape[1] == 1:
         return _distance_on_line(x[:, 0], p, y[:, 0], q, order)
@@ -46,7 +46,7 @@ def sliced_wasserstein(
 
     It costs O(N log N) a direction, and is never above the exact distance.
     """
-    order = float(hyperparameter("order", order, at_least=1))
+    order = plain_number("order", order, at_least=1)
     (x, p), (y, q) = _clouds(first, second)
     generator = np.random.default_rng(whole_number("seed", seed, at_least=0))
     lines = generator.standard_normal((whole_number("directions", directions), x.shape[1]))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from measureflow.core.arguments import Hyperparameter, hyperparameter, whole_number
+from measureflow.core.arguments import Hyperparameter, hyperparameter, unless_zero, whole_number
 from measureflow.core.compilation import is_traced
 from measureflow.core.measure import Measure
 from measureflow.core.objective import Scalar
@@ -107,8 +107,7 @@ class FreshDraws(Data):
             raise InputError(f"inputs must be a law, such as Gaussian(20); got {inputs!r:.60}.")
         self.inputs, self.function = inputs, function
         self.batch_size = whole_number("batch_size", batch_size)
-        deviation = hyperparameter("noise", noise, at_least=0)
-        self.noise = deviation if deviation else None
+        self.noise = unless_zero(hyperparameter("noise", noise, at_least=0))
         require_memory(16 * self.batch_size * inputs.dim, "A batch", "Draw fewer rows.")
 
     def sample(self, key: PRNGKeyArray) -> Examples:

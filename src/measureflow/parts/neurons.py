@@ -1,6 +1,7 @@
 """The laws that neurons start from, and the neurons' domain."""
 
 import math
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -8,11 +9,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from measureflow.core.arguments import hyperparameter, whole_number
+from measureflow.core.compilation import is_traced
 from measureflow.networks.noise import standard_normal
 
 Neurons = dict[str, Float[Array, "width ..."]]
 
 _NEARLY_GAUSSIAN = 30  # degrees of freedom
+
+
+def _weight_scale(value: float) -> Any:
+    checked = hyperparameter("weight_scale", value, above=0)
+    return checked if is_traced(checked) else float(checked)
 
 
 class NeuronPrior(eqx.Module):
@@ -23,7 +30,7 @@ class NeuronPrior(eqx.Module):
 
     input_dim: int
     num_features: int
-    weight_scale: float = 2.0
+    weight_scale: float = eqx.field(default=2.0, converter=_weight_scale)
     bias: bool = False
 
     def __call__(self, key: PRNGKeyArray, count: int) -> Neurons:
@@ -43,14 +50,13 @@ class SymmetricPrior(eqx.Module):
     """
 
     input_dim: int
-    weight_scale: float = 1.0
+    weight_scale: float = eqx.field(default=1.0, converter=_weight_scale)
     bias: bool = True
     outputs: int = 1
 
     def __check_init__(self) -> None:
         whole_number("input_dim", self.input_dim)
         whole_number("outputs", self.outputs)
-        hyperparameter("weight_scale", self.weight_scale, above=0)
 
     def __call__(self, key: PRNGKeyArray, count: int) -> Neurons:
         half = standard_normal(key, (-(-count // 2), self.input_dim + 1))

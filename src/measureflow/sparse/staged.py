@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from measureflow.core.arguments import hyperparameter, whole_number
+from measureflow.core.arguments import plain_number, whole_number
 from measureflow.core.measure import Measure
 from measureflow.errors import ComputationError, InputError
 from measureflow.flow.driver import Runner, drive, initial_state, run
@@ -67,7 +67,7 @@ class StagedTraining:
             choices = ", ".join(get_args(SecondStage))
             raise InputError(f"second_stage must be one of {choices}; got {second_stage!r}.")
         target = as_polynomial(target, "Staged training")
-        bias = float(hyperparameter("bias", bias))
+        bias = plain_number("bias", bias)
         risk = NetworkRisk(
             target, activation, batch_size=batch_size, backend=backend, bias=bool(bias)
         )
@@ -76,8 +76,8 @@ class StagedTraining:
         width = suited if width is None else whole_number("width", width, at_least=2)
         dim = len(facts.intrinsic)
         repeats = max(dim, 1) if repeats is None else whole_number("repeats", repeats)
-        time = float(hyperparameter("first_stage_time", first_stage_time, above=0))
-        step_size = float(hyperparameter("first_stage_step_size", first_stage_step_size, above=0))
+        time = plain_number("first_stage_time", first_stage_time, above=0)
+        step_size = plain_number("first_stage_step_size", first_stage_step_size, above=0)
         self._seed = whole_number("seed", seed, at_least=0)
         needed = 8 * (target.input_dim * (10 * width + 2 * (batch_size or 0)) + 4 * width**2)
         require_memory(needed, "Staged training", "Lower width, batch_size or input_dim.")
