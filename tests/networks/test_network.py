@@ -216,5 +216,5 @@ def test_refusals():
     with pytest.raises(InputError, match=r"x \(4, 2\)"):
         Network()(measure, x[:, :2])
     for name, rows in measure.particles.items():
-        with pytest.raises(InputError, match=r"shapes a \(5 x"):
-            Network()(measure.moved_to(measure.particles | {name: rows[:4]}), x)
+        with pytest.raises(InputError, match="a row for each of the 5 weights"):
+            Network()(Measure(measure.particles | {name: rows[:4]}, measure.weights), x)

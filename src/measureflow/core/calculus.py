@@ -28,7 +28,14 @@ from measureflow.core.compilation import (
     linearising,
     reusing,
 )
-from measureflow.core.measure import Measure, Particles, as_rows, particle_dimension, per_particle
+from measureflow.core.measure import (
+    Measure,
+    Particles,
+    as_rows,
+    particle_dimension,
+    per_particle,
+    require_measure,
+)
 from measureflow.core.objective import Batch, Head, Objective, Scalar, Tangent, as_objective
 from measureflow.errors import InputError
 
@@ -51,7 +58,7 @@ def first_variation(
     batch: Batch = None,
 ) -> Float[Array, " points"]:
     """``dF/dmu`` at the points ``at``, or at the particles. Its mean under ``measure`` is zero."""
-    objective, batch = _prepared(objective, batch)
+    objective, batch = _prepared(objective, measure, batch)
     measure = _if_weighted(objective, measure, head, batch)
     return _first_variation(objective, measure, at, head, batch)
 
@@ -77,7 +84,7 @@ def velocity(
     batch: Batch = None,
 ) -> Particles:
     """The flow's velocity ``-grad dF/dmu`` at the points ``at``, or at the particles."""
-    objective, batch = _prepared(objective, batch)
+    objective, batch = _prepared(objective, measure, batch)
     if at is not None:
         measure = _if_weighted(objective, measure, head, batch)
     return _velocity(objective, measure, at, head, batch)
@@ -97,7 +104,7 @@ def hessian_operator(
     objective: ObjectiveLike, measure: Measure, *, head: Head = None, batch: Batch = None
 ) -> Callable[[Particles], Particles]:
     """The map ``v -> H v`` on displacements of the particles, with the head held still."""
-    objective, batch = _prepared(objective, batch)
+    objective, batch = _prepared(objective, measure, batch)
     return _on_particles(hessian_product(objective, measure, head, batch))
 
 
@@ -105,7 +112,7 @@ def kernel_operator(
     objective: ObjectiveLike, measure: Measure, *, head: Head = None, batch: Batch = None
 ) -> Callable[[Particles], Particles]:
     """The map ``v -> K v`` on displacements of the particles, with the head held still."""
-    objective, batch = _prepared(objective, batch)
+    objective, batch = _prepared(objective, measure, batch)
     measure = _if_weighted(objective, measure, head, batch)
     return _on_particles(kernel_product(objective, measure, head, batch))
 
@@ -116,7 +123,7 @@ def check_functional(objective: ObjectiveLike, measure: Measure, *, head: Head =
     A particle of weight zero must have no effect. With a plain mean over particles it has one, and
     the first variation and the kernel operator would be wrong without any sign of it.
     """
-    objective, batch = _prepared(objective, None)
+    objective, batch = _prepared(objective, measure, None)
     value = _checked_loss(objective, measure, head, batch)
     _if_weighted(objective, measure, head, batch)
     if not np.isfinite(value):
@@ -269,7 +276,8 @@ def _on_particles(product: Product) -> Callable[[Particles], Particles]:
     return apply
 
 
-def _prepared(objective: ObjectiveLike, batch: Batch) -> tuple[Objective, Batch]:
+def _prepared(objective: ObjectiveLike, measure: Measure, batch: Batch) -> tuple[Objective, Batch]:
+    require_measure(measure)
     objective = as_objective(objective)
     return objective, objective.evaluation_batch() if batch is None else batch
 

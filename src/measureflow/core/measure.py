@@ -75,7 +75,41 @@ class Measure(eqx.Module):
 
     def moved_to(self, particles: Particles) -> "Measure":
         """The same weights at other positions."""
-        return Measure(particles, self.weights)
+        return require_measure(Measure(particles, self.weights))
+
+
+def require_measure(measure: Measure, name: str = "measure") -> Measure:
+    """``measure``, if it is one, with a weight for each particle."""
+    if not isinstance(measure, Measure):
+        raise InputError(
+            f"{name} must be a Measure; got a {type(measure).__name__}. "
+            "Wrap arrays with Measure.of(...)."
+        )
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(measure.particles)]
+    if {shape[:1] for shape in shapes} != {(measure.size,)}:
+        raise InputError(
+            f"The particles must be arrays with a row for each of the {measure.size} weights; got "
+            f"shapes {shapes!r:.80}. Build a measure of another size with Measure.of(...)."
+        )
+    return measure
+
+
+def require_same_layers(particles: Particles, target: Particles) -> None:
+    """Refuse clouds whose coordinates do not correspond.
+
+    A bare array stands for any single layer, and an axis of length 1 makes no difference.
+    """
+    clouds = particles, target
+    own, other = (
+        [[size for size in leaf.shape[1:] if size != 1] for leaf in jax.tree.leaves(cloud)]
+        for cloud in clouds
+    )
+    is_named = not any(map(eqx.is_array, clouds))
+    if own != other or (is_named and len(set(map(jax.tree.structure, clouds))) > 1):
+        shapes = [jax.tree.map(lambda leaf: leaf.shape[1:], cloud) for cloud in clouds]
+        raise InputError(
+            f"A particle has the shape {shapes[0]}, but a point of the target has {shapes[1]}."
+        )
 
 
 def per_particle(values: Float[Array, " particles"], leaf: Array) -> Float[Array, "particles ..."]:

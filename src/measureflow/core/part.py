@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 
 
 class Part(eqx.Module):
@@ -25,6 +26,11 @@ class Part(eqx.Module):
                     first = [owner for owner in owners if issubclass(owner, Part)][-1]
                     if owners[0] is not first and is_overridden(cls, method, since=owners[0]):
                         setattr(cls, member, vars(first)[member])
+
+    def __hash__(self) -> int:
+        """``jax.jit`` hashes its function, and Equinox's hash fails on arrays."""
+        leaves = jax.tree.leaves(self)
+        return hash(tuple(id(leaf) if eqx.is_array(leaf) else leaf for leaf in leaves))
 
 
 def is_overridden(cls: type, method: str, *, since: type) -> bool:

@@ -151,6 +151,7 @@ class Runner:
         self._history: dict[str, array[float]] = {}
         self._periods = {self.record_every, *(event.when.window for event in flow.events)}
         with reusing({}) as self.traces:  # a run keeps the values that its functions first read
+            flow.stepper.require_fit(state.measure.particles)
             row, problem = self._evaluate(state)
         if problem:
             raise UnsoundStartError(f"The run cannot start: {problem}")

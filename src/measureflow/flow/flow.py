@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
 
 from measureflow.core.compilation import jit
-from measureflow.core.measure import Measure, Particles, squared_norm
+from measureflow.core.measure import Measure, Particles, require_measure, squared_norm
 from measureflow.core.objective import Head, Objective, Scalar, as_objective
 from measureflow.errors import InputError
 from measureflow.flow.events import Event, Jump
@@ -138,7 +138,7 @@ class Flow(eqx.Module):
     @_Jittable
     def init(self, measure: Measure, key: PRNGKeyArray) -> State:
         """The state at step 0."""
-        self.objective.validate(measure)
+        self.objective.validate(require_measure(measure))
         for event in self.events:
             event.validate(measure)
         if self.mesh is not None:

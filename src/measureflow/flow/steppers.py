@@ -15,7 +15,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
-from measureflow.core.arguments import Hyperparameter, hyperparameter
+from measureflow.core.arguments import Hyperparameter, hyperparameter, hyperparameters, unless_zero
 from measureflow.core.measure import Measure, Particles, per_particle
 from measureflow.core.objective import Head, Scalar
 from measureflow.core.part import Part
@@ -82,6 +82,9 @@ class Stepper(Part):
     def init(self, position: Position) -> Memory:
         """The memory before the first step."""
         return None
+
+    def require_fit(self, particles: Particles) -> None:
+        """Raise ``InputError`` if a run cannot start here. Unlike :meth:`init`, it sees values."""
 
     @abc.abstractmethod
     def move(
@@ -167,10 +170,9 @@ class GradientDescent(Stepper):
             for layer, rate in (layer_rates or {}).items()
         }
         self.weight_decay = hyperparameter("weight_decay", weight_decay, at_least=0)
-        reaction = hyperparameter("reaction_rate", reaction_rate, at_least=0)
-        self.reaction_rate = reaction if reaction else None
+        self.reaction_rate = unless_zero(hyperparameter("reaction_rate", reaction_rate, at_least=0))
         self.ascend = layer_names(ascend)
-        if self.ascend and reaction:
+        if self.ascend and self.reaction_rate is not None:
             raise InputError(
                 "ascend and reaction_rate cannot go together: a particle has one weight, which "
                 "would have to follow both players."
@@ -232,7 +234,7 @@ class Adam(GradientDescent):
     ``betas`` are the decay rates of the two moments. Weight decay is decoupled, as in AdamW.
     """
 
-    complements: Float[np.ndarray, "2"]  # 1 - betas, which float32 holds far better
+    complements: Float[np.ndarray | Array, "2"]  # 1 - betas, which float32 holds far better
     descends = GradientDescent.descends
 
     def __init__(
@@ -254,11 +256,9 @@ class Adam(GradientDescent):
             reaction_rate=reaction_rate,
             ascend=ascend,
         )
-        if np.shape(betas) != (2,):
+        if not (np.iterable(betas) and len(betas) == 2):
             raise InputError(f"betas must be two numbers, such as (0.9, 0.999); got {betas!r}.")
-        self.complements = 1 - np.array(
-            [hyperparameter("betas", beta, at_least=0, below=1) for beta in betas]
-        )
+        self.complements = 1 - hyperparameters("betas", betas, at_least=0, below=1)
 
     def init(self, position: Position) -> Memory:
         super().init(position)

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from measureflow.core import calculus
-from measureflow.core.arguments import hyperparameter, whole_number
+from measureflow.core.arguments import plain_number, whole_number
 from measureflow.core.calculus import ObjectiveLike, Tangent
 from measureflow.core.compilation import reusing
-from measureflow.core.measure import Measure, Particles, per_particle
+from measureflow.core.measure import Measure, Particles, per_particle, require_measure
 from measureflow.core.objective import Batch, Head, as_objective
 from measureflow.errors import InputError
 from measureflow.landscape.lanczos import Operator, Ritz, Vector, extreme_pairs, one_blas_thread
@@ -95,7 +95,7 @@ def spectrum(
     """
     if operator not in _PRODUCTS:
         raise InputError(f'operator must be "hessian" or "kernel"; got {operator!r}.')
-    objective = as_objective(objective)
+    objective, measure = as_objective(objective), require_measure(measure)
     batch = objective.evaluation_batch() if batch is None else batch
     if operator == "kernel":
         calculus.check_functional(objective, measure, head=head)
@@ -113,7 +113,7 @@ def spectrum_of(
     least, greatest, products = extreme_pairs(
         coordinates.operator(product),
         coordinates.size,
-        tolerance=float(hyperparameter("tolerance", tolerance, above=0, below=1)),
+        tolerance=plain_number("tolerance", tolerance, above=0, below=1),
         max_products=whole_number("max_products", max_products),
     )
 

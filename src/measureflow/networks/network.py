@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from measureflow.activations import closed_form_obstacle
-from measureflow.core.measure import Measure
+from measureflow.core.measure import Measure, require_measure
 from measureflow.errors import InputError
 from measureflow.networks.activations import Activation, activation_function
 from measureflow.networks.backends import Backend, Sizes, choose, layer, on_gpu, require_backend
@@ -48,7 +48,7 @@ class Network(Features):
     def __call__(
         self, measure: Measure, x: Float[Array, "*samples inputs"]
     ) -> Float[Array, "*samples features"]:
-        x = jnp.asarray(x)
+        measure, x = require_measure(measure), jnp.asarray(x)
         # The kernel reads raw memory, so it must never see arrays that disagree.
         if not x.ndim:
             raise InputError("x must be an array of samples x inputs; got one number.")
