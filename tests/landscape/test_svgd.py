@@ -44,6 +44,15 @@ def test_the_median_rule(count, close):
     assert median_bandwidth(mf.Measure.of(x)) == pytest.approx(wanted, rel=close)
 
 
+def test_the_median_is_the_lower_one_by_weight_of_pairs_apart():
+    x, weights = np.r_[0, 0, RANDOM.normal(size=10)][:, None], RANDOM.dirichlet(np.ones(12))
+    lengths, shares = pdist(x), np.outer(weights, weights)[np.triu_indices(12, 1)]
+    order = np.argsort(lengths)[1:]
+    totals = np.cumsum(shares[order])
+    wanted = lengths[order][np.searchsorted(totals, totals[-1] / 2)] / np.sqrt(2 * np.log(13))
+    assert median_bandwidth(mf.Measure.of(x, weights)) == pytest.approx(wanted, rel=1e-6)
+
+
 def test_the_free_energy_of_langevin_in_a_bowl_falls_to_the_gibbs_value():
     flow = mf.Flow(potential_energy(lambda x: x @ x / 2), mf.Langevin(0.005, 0.5, weight_decay=1))
     start = mf.Measure.of(RANDOM.normal(size=(4000, 2)) + 2)

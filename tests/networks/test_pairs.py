@@ -155,7 +155,7 @@ def test_soft_minimum(backend, dtype, monkeypatch):
 
 def test_refusals():
     points = mf.Measure.of(np.ones((4, 2)))
-    with pytest.raises(mf.InputError, match="has 3 numbers"):
+    with pytest.raises(mf.InputError, match=r"has the shape \(3,\)"):
         mf.landscape.squared_mmd(points)(mf.Measure.of(np.ones((4, 3))))
     with pytest.raises(mf.InputError, match="not both"):
         mf.landscape.squared_mmd(points, bandwidth=2, kernel=kernels.Distance())

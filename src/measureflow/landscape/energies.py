@@ -10,10 +10,15 @@ from typing import Any
 from jax.tree_util import Partial
 from jaxtyping import ArrayLike, Float
 
-from measureflow.core.measure import Measure
+from measureflow.core.measure import Measure, require_measure
 from measureflow.core.objective import Scalar
-from measureflow.errors import InputError
-from measureflow.landscape.kernels import Kernel, KernelLike, as_kernel, kernel_or_gaussian
+from measureflow.landscape.kernels import (
+    Kernel,
+    KernelLike,
+    as_kernel,
+    kernel_or_gaussian,
+    one_number,
+)
 from measureflow.networks.activations import Activation
 from measureflow.networks.network import Network
 from measureflow.parts.data import FixedSample
@@ -31,7 +36,7 @@ def interaction_energy(kernel: KernelLike, *, singular: bool = False) -> Energy:
     """``E W(x, y) / 2`` over independent particles ``x`` and ``y``.
 
     ``kernel`` is one of ``kernels``, or any function of two particles. With ``singular``, pairs at
-    the same point are left out. Use it when your function or its derivatives are not finite there.
+    the same point are left out. Use it when your function is not finite there.
     """
     return Partial(_interaction, as_kernel(kernel, singular=singular))
 
@@ -43,15 +48,9 @@ def squared_mmd(
 
     By default the kernel is ``exp(-|x - y|^2 / (2 * bandwidth^2))``, with a bandwidth of 1.
     """
-    chosen = kernel_or_gaussian(kernel, bandwidth)
-    return Partial(_squared_mmd, chosen, target, chosen.mean(require_target(target)))
-
-
-def require_target(target: Measure) -> Measure:
-    """``target``, if it is a measure."""
-    if not isinstance(target, Measure):
-        raise InputError("target must be a Measure. Wrap its points with Measure.of(...).")
-    return target
+    chosen, target = kernel_or_gaussian(kernel, bandwidth), require_measure(target, "target")
+    chosen.require_definite("squared_mmd", "conditional", target.particles)
+    return Partial(_squared_mmd, chosen, target, chosen.mean(target))
 
 
 def two_layer_regression(
@@ -68,19 +67,21 @@ def two_layer_regression(
 
 
 def _potential(potential: Callable[[Any], Scalar], measure: Measure) -> Scalar:
-    return measure.expect(potential)
+    return require_measure(measure).expect(lambda x: one_number("potential", potential(x)))
 
 
 def _interaction(kernel: Kernel, measure: Measure) -> Scalar:
-    return kernel.mean(measure) / 2
+    return kernel.mean(require_measure(measure)) / 2
 
 
 def _squared_mmd(kernel: Kernel, target: Measure, constant: Scalar, measure: Measure) -> Scalar:
-    return kernel.mean(measure) - 2 * kernel.mean(measure, target) + constant
+    cross = kernel.mean(require_measure(measure), target)
+    return kernel.mean(measure) - 2 * cross + constant
 
 
 def _regression(risk: SupervisedRisk, measure: Measure) -> Scalar:
-    if isinstance(neurons := measure.particles, dict):  # a vector stands for a single column
+    neurons = require_measure(measure).particles
+    if isinstance(neurons, dict):  # a vector stands for a single column
         columns = {k: v.reshape(len(v), -1) for k, v in neurons.items() if k in ("a", "w")}
         measure = measure.moved_to(neurons | columns)
     return risk.loss(measure, None, None)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from measureflow.core.arguments import Hyperparameter, hyperparameter
-from measureflow.core.measure import Measure, as_rows
+from measureflow.core.measure import Measure, Particles, as_rows
 from measureflow.flow.entropy import thermal_columns
 from measureflow.flow.schedules import Schedule
 from measureflow.flow.steppers import GradientDescent, Memory, Position, StepContext, ascending
@@ -51,7 +51,15 @@ class SVGD(GradientDescent):
         )
         self.temperature = hyperparameter("temperature", temperature, at_least=0)
         self.kernel = kernel_or_gaussian(kernel, bandwidth)
+        self.kernel.require_definite("SVGD", "positive")
         self.follows_median = kernel is None and bandwidth is None
+
+    def init(self, position: Position) -> Memory:
+        self.require_fit(position.particles)
+        return super().init(position)
+
+    def require_fit(self, particles: Particles) -> None:
+        self.kernel.require_definite("SVGD", "positive", particles)
 
     def columns(self, measure: Measure, loss: float) -> dict[str, float]:
         return thermal_columns(self, float(self.temperature), measure, loss)
@@ -77,7 +85,8 @@ class SVGD(GradientDescent):
 def median_bandwidth(measure: Measure) -> Float[Array, ""]:
     """The bandwidth at which the kernel is ``1 / (particles + 1)`` at the median distance.
 
-    The median is over pairs at different points, by weight. A large cloud gives a fixed sample.
+    It is the lower median, over pairs at different points, each weighted by its weights' product.
+    A large cloud gives a fixed sample of pairs.
     """
     points, count = as_rows(measure.particles)[0], measure.size
     if count * (count - 1) // 2 <= _MOST_PAIRS:

@@ -65,7 +65,7 @@ class Radial(NamedTuple):
 def _stretch(rate: Array) -> Array:
     """Exactly 1, with the derivatives of ``sqrt(rate)`` over its value."""
     fixed = jax.lax.stop_gradient(rate)
-    return jnp.sqrt(1 + (rate - fixed) / fixed)
+    return jnp.sqrt(1 + (rate - fixed) / jnp.maximum(fixed, jnp.finfo(rate.dtype).tiny))
 
 
 def _with_fixed_rate(at: Arrays) -> Arrays:
@@ -108,6 +108,35 @@ def _tiled_minimum(slope: bool, x: Array, y: Array, weights: Array, offsets: Arr
         terms = weights * jnp.exp(jnp.minimum(z - top, highest))
         pull = jnp.sum(gaps[: len(gaps) * slope] * terms, axis=1)
         return SoftMinimum(-top - jnp.log(terms.sum()), pull / terms.sum())
+
+    return map_rows(row, x, y.size)
+
+
+def precise_soft_minimum(
+    x: Float[Array, "own dim"],
+    y: Float[Array, "other dim"],
+    weights: Float[Array, " other"],
+    offsets: Float[Array, " other"],
+    *,
+    slope: bool = False,
+) -> SoftMinimum:
+    """:func:`soft_minimum` on XLA, for weights that add up to 1.
+
+    The logarithm of a sum near 1 is only good to the machine's epsilon, however small it is. This
+    one sums the terms' differences from 1, so its error shrinks with the exponents.
+    """
+    highest = 0.9 * math.log(jnp.finfo(x.dtype).max)
+
+    def row(point: Array) -> SoftMinimum:
+        gaps = point[:, None] - y.T
+        z = offsets - jnp.sum(gaps**2, axis=0) / 2
+        top = jax.lax.stop_gradient(jnp.max(jnp.where(weights > 0, z, -jnp.inf)))
+        z = jnp.minimum(z - top, highest)
+        terms, excess = weights * jnp.exp(z), jnp.sum(weights * jnp.expm1(z))
+        is_near = excess > -0.5
+        log = jnp.where(is_near, jnp.log1p(jnp.where(is_near, excess, 0)), jnp.log(terms.sum()))
+        pull = jnp.sum(gaps[: len(gaps) * slope] * terms, axis=1)
+        return SoftMinimum(-top - log, pull / terms.sum())
 
     return map_rows(row, x, y.size)
 
