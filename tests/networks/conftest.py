@@ -22,7 +22,7 @@ def on_cpu():
     import jax
 
     if jax.default_backend() != "cpu":
-        pytest.skip("about sizes that only a CPU's kernel takes")
+        pytest.skip("about the CPU's kernel alone")
 
 
 @pytest.fixture(params=["fused", "xla"])

@@ -58,7 +58,7 @@ def load_again(name="tanh", bits=32):
         ("CC", "false", "could not build the fused kernel"),
     ],
 )
-def test_without_a_compiler(fresh, monkeypatch, variable, value, cause):
+def test_without_a_compiler(fresh, on_cpu, monkeypatch, variable, value, cause):
     if value == "false" and not shutil.which(value):
         pytest.skip("needs the program false")
     monkeypatch.delenv("CC", raising=False)
@@ -129,7 +129,7 @@ def test_a_compile_error_is_named(stand_in):
 
 
 def test_processes_that_build_at_once(python, fused, tmp_path):
-    environment = {"MEASUREFLOW_CACHE": str(tmp_path)}
+    environment = {"MEASUREFLOW_CACHE": str(tmp_path), "JAX_PLATFORMS": "cpu"}
     if shutil.which("clang"):  # so that the handlers meet a second compiler too
         environment["CC"] = "clang"
     with ThreadPoolExecutor() as pool:

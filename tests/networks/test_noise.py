@@ -9,7 +9,9 @@ draw = jax.jit(standard_normal, static_argnums=(1, 2))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-9)])
-def test_a_seed_means_the_same_with_and_without_the_kernel(dtype, tolerance, fused, float64):
+def test_a_seed_means_the_same_with_and_without_the_kernel(
+    dtype, tolerance, fused, on_cpu, float64
+):
     key, shape = jax.random.key(2**40 + 3), (301, 1013)
     assert "measureflow_normal" in str(jax.make_jaxpr(draw, (1, 2))(key, shape, dtype))
     ours, theirs = draw(key, shape, dtype), jax.random.normal(key, shape, dtype)

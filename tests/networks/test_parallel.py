@@ -55,7 +55,7 @@ def test_python_threads_all_get_the_same_bits(fused):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cannot restrict the cores")
-def test_one_core_gives_the_same_bits_as_all(python, fused, capsys):
+def test_one_core_gives_the_same_bits_as_all(python, fused, on_cpu, capsys):
     one_core = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     exec(SETUP + DIGEST, {})
     assert python(one_core + SETUP + DIGEST).stdout == capsys.readouterr().out
