@@ -26,6 +26,7 @@ from fewshot import SIMULATIONS, answers, episode, fitted, hashed_split, read, s
 
 from measureflow import MeasureflowWarning
 from measureflow.fewshot.training import correcting, formula, mixed, selection, trainer
+from measureflow.fewshot.training.candidates import candidates_for
 from measureflow.tables.encoding import RAMPS
 
 trainer.OFF.update(
@@ -36,19 +37,17 @@ trainer.OFF.update(
         "rough kernel": {"kernel.log_roughness": (..., -20)},
     }
 )
-CANDIDATES, FAMILIES = selection.candidates_for, selection.families_for
 HYPERPRIOR = mixed.MixedTrainer._hyperprior
 
 
-def networks(keep, **changes):
-    def chosen(*target):
-        return [c._replace(**changes) for c in CANDIDATES(*target) if keep(c.name)]
+def only(keep, off=(), **changes):
+    """The candidates whose names ``keep`` likes."""
+
+    def chosen(*table):
+        found = [c for c in candidates_for(*table) if keep(c.name.partition(",")[0])]
+        return [c._replace(off=c.off + off, **changes) if off or changes else c for c in found]
 
     return mock.patch.object(selection, "candidates_for", chosen)
-
-
-def families(count):
-    return mock.patch.object(selection, "families_for", lambda *table: FAMILIES(*table)[:count])
 
 
 def terms(*kinds):
@@ -69,22 +68,22 @@ def slopes(part):
 
 
 def flexible(**changes):
-    return networks("flexible".__eq__, **changes)
+    return only("flexible".__eq__, **changes)
 
 
 NO_FOREST = mock.patch.object(correcting, "grow", lambda *_: None)
 PARTS = {
     "search": {
-        "mixed model": families(0),
-        "networks": networks(lambda name: False),
-        "sparse": networks("sparse".__ne__),
-        "logarithmic": networks("logarithmic".__ne__),
+        "mixed model": only("mixed".__ne__),
+        "networks": only("mixed".__eq__),
+        "sparse": only("sparse".__ne__),
+        "logarithmic": only("logarithmic".__ne__),
         "exemplars": mock.patch.object(selection, "_CLOSENESS", (0.0,)),
         "forest": NO_FOREST,
         "effects between tasks": mock.patch.object(trainer, "with_effects", lambda net, *_: net),
     },
     "network": {"KL penalty": flexible(kl_weight=0.0)}
-    | {part: flexible(off=(part,)) for part in trainer.OFF},
+    | {part: flexible(off=(part,)) for part in trainer.OFF if part != "noise"},
     "mixed": {
         "curves": terms("curve"),
         "curves between": terms("curve between"),
@@ -94,7 +93,6 @@ PARTS = {
         "baseline terms": terms("start", "own start"),
         "own curves": terms("own curve"),
         "tilt": slopes("tilt"),
-        "varying amplitude": slopes("log_amplitude"),
         "varying noise": slopes("log_noise"),
         "fitted decay": mock.patch.object(mixed, "_DECAY_SPREAD", 0.0),
         "fitted knee": mock.patch.object(mixed, "_KNEE_SPREAD", 0.0),
@@ -104,8 +102,8 @@ PARTS = {
 ONE_FOLD = mock.patch.object(selection, "_ENOUGH_HELD_OUT", 1)
 QUICK = [ONE_FOLD, mock.patch.object(selection, "_EPISODES", 100), NO_FOREST]
 ALONE = {
-    "network": [*QUICK, families(0), flexible()],
-    "mixed": [*QUICK, families(1), networks(lambda name: False)],
+    "network": [*QUICK, flexible()],
+    "mixed": [*QUICK, only("mixed".__eq__)],
 }
 
 
@@ -147,7 +145,7 @@ def changes(group, splits, is_study):
     for training, episodes in splits:
         always = ALONE.get(group) or [
             remembered(trainer.Trainer, "start", lambda kind, tasks, seed: (kind, seed)),
-            remembered(mixed.MixedTrainer, "fit", lambda name, tasks, *_: (name, *tasks)),
+            remembered(mixed.MixedTrainer, "fit", lambda kind, tasks, *_: (kind, *tasks)),
             *[ONE_FOLD] * (not is_study),
         ]
         for name, patch in ({"whole": contextlib.nullcontext()} | parts).items():

@@ -17,10 +17,11 @@ from scipy.special import expit
 
 import measureflow as mf
 from measureflow.fewshot.training import selection
+from measureflow.fewshot.training.candidates import Mixed, Network, candidates_for
 
-KINDS = "line", "plateau", "growth", "count", "yes/no"
+KINDS = "line", "plateau", "growth", "cost", "count", "clumped count", "yes/no"
 WEEKS = np.arange(8)
-FIRST_SEED = 7000  # lower seeds guided the design
+FIRST_SEED = 10_000  # lower seeds guided the design
 
 
 def outcomes(kind, effects, rng):
@@ -35,6 +36,11 @@ def outcomes(kind, effects, rng):
     if kind == "growth":
         walk = 0.04 * noise.cumsum(1)
         return 40 * np.exp(0.05 * level + (1.4 + 0.2 * effect + 0.2 * slope) * time + walk)
+    if kind == "cost":
+        return np.exp(5 + 0.8 * level - 0.4 * effect * time + 0.4 * noise)
+    if kind == "clumped count":  # a third of the subjects never have an event
+        rates = rng.gamma(2, 4, level.shape) * (slope > -0.43) * np.exp(-0.5 * effect * time)
+        return rng.poisson(rates * rng.gamma(2, 0.5, noise.shape))
     if kind == "count":
         return rng.poisson(np.exp(1 + 0.6 * level - 0.5 * effect * time + 0.3 * noise))
     return 1 * (rng.random(noise.shape) < expit(level - 0.5 + 1.2 * effect * time))
@@ -71,8 +77,10 @@ def main(count, only=None):
     sizes = (150,) if only == "networks" else (10, 20, 40, 60)
     if only:
         selection._ENOUGH_HELD_OUT, selection._EPISODES = 1, 60  # one small fold
-        dropped = "families_for" if only == "networks" else "candidates_for"
-        setattr(selection, dropped, lambda *_: [])
+        kind = Network if only == "networks" else Mixed
+        selection.candidates_for = lambda *table: [
+            candidate for candidate in candidates_for(*table) if isinstance(candidate, kind)
+        ]
     results = pd.DataFrame(itertools.starmap(trial, designs(int(count), sizes)))
     for by in (["effect"], ["effect", "kind"], ["effect", "subjects"]):
         print(results.groupby(by)[["covered", "excludes zero", "mixed"]].mean().round(3))

@@ -154,8 +154,11 @@ def small_fits(tmp_path_factory, monkeypatch):
     (folder / "tecator.txt").touch()
     monkeypatch.setattr(example, "_DATA", folder)
     candidates = selection.candidates_for
-    monkeypatch.setattr(selection, "candidates_for", lambda *target: candidates(*target)[:1])
-    monkeypatch.setattr(selection, "families_for", lambda *table: [])
+    monkeypatch.setattr(
+        selection,
+        "candidates_for",
+        lambda *table: [found for found in candidates(*table) if found.name == "sparse"],
+    )
     monkeypatch.setattr(selection, "_ENOUGH_HELD_OUT", 1)
 
 

@@ -6,8 +6,8 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from measureflow.fewshot.training import selection, trainer
+from measureflow.fewshot.training.candidates import candidates_for
 
-_CANDIDATES, _FAMILIES = selection.candidates_for, selection.families_for
 _ROUND_UP = trainer.round_up
 
 
@@ -24,16 +24,12 @@ def one_width():
 def small_search():
     @contextlib.contextmanager
     def search(candidates=("flexible",)):
-        """Only the named networks and families of mixed model, on one fold."""
+        """Only the named candidates, of any family, on one fold."""
 
-        def named(*target):
-            return [found for found in _CANDIDATES(*target) if found.name in candidates]
-
-        def families(*table):
-            return [family for family in _FAMILIES(*table) if family in candidates]
+        def named(*table):
+            return [c for c in candidates_for(*table) if c.name.partition(",")[0] in candidates]
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(selection, "families_for", families)
             patch.setattr(selection, "candidates_for", named)
             patch.setattr(selection, "_ENOUGH_HELD_OUT", 1)
             patch.setattr(selection, "_EPISODES", 60)

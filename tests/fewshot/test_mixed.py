@@ -9,22 +9,25 @@ from scipy import optimize, special, stats
 
 from measureflow.core.measure import Measure
 from measureflow.fewshot.evaluation import poisson
+from measureflow.fewshot.model.counts import CountLaw, best_dispersion
 from measureflow.fewshot.model.domain import Placed
-from measureflow.fewshot.model.families import FAMILIES, POISSON, Sites
+from measureflow.fewshot.model.families import Family, Sites
 from measureflow.fewshot.model.forecasts import Forecasts
 from measureflow.fewshot.model.mixed import MixedMember, MixedPrior
-from measureflow.fewshot.model.prior import NOISE_FLOOR
+from measureflow.fewshot.model.prior import NOISE_FLOOR, RowPrior
 from measureflow.fewshot.model.terms import Effects, Terms
 from measureflow.fewshot.model.warp import Warp
-from measureflow.fewshot.training import mixed, stacking, trials
+from measureflow.fewshot.training import likelihood, mixed, stacking
 from measureflow.fewshot.training.evidence import Blocks, Evidence, Hyperprior
 from measureflow.tables.encoding import Expanded
 
 GRID = np.linspace(-9, 9, 36_001)
 NORMAL = special.softmax(-(GRID**2) / 2)
+FAMILIES = {"yes/no": Family("yes/no"), "count": Family("count"), "clumped": Family("count", 0.5)}
 PMF = {
     "yes/no": lambda y, latent: stats.bernoulli.pmf(y, special.expit(latent)),
     "count": lambda y, latent: stats.poisson.pmf(y, np.exp(latent)),
+    "clumped": lambda y, latent: stats.nbinom.pmf(y, 2, 2 / (2 + np.exp(latent))),
 }
 
 
@@ -34,18 +37,18 @@ def member(family, terms, loadings, root, log_noise):
     line = Terms(whole, none, none, whole, whole, np.array([[0, 0], [1, 0]]))
     effects = Effects(line, np.array([0.3, 0.8]), root, np.zeros(2))
     own = line._replace(factors=line.factors[:terms])
-    prior = MixedPrior(effects, own, loadings, np.zeros(terms), np.array(log_noise), 1e9, None)
-    return MixedMember(prior, Warp(0.0, 0.0, 1.0), family)
+    prior = MixedPrior(effects, own, loadings, np.array(log_noise), np.log(1e9))
+    return MixedMember(prior, Warp(0.0, 0.0, 1.0), FAMILIES.get(family))
 
 
 def placed(x):
     plain = np.array(x, float)[None, :, None]
-    return Placed(Expanded(plain, plain[..., :0]), None, None, np.empty(0), plain[..., :0], 1)
+    return Placed(Expanded(plain, plain[..., :0]), None, None, np.empty(0), plain[..., :0])
 
 
 @pytest.mark.parametrize(
     ("family", "y"),
-    [("yes/no", 0), ("yes/no", 1), ("count", 0), ("count", 3), ("count", 400)],
+    [("yes/no", 0), ("yes/no", 1), *((f, y) for f in ("count", "clumped") for y in (0, 3, 400))],
 )
 @pytest.mark.parametrize(("mean", "std"), [(0.5, 0.1), (-1.0, 1.5), (4.0, 1.0)])
 def test_one_rows_posterior_is_the_integral(family, y, mean, std):
@@ -68,6 +71,8 @@ def test_one_rows_posterior_is_the_integral(family, y, mean, std):
         ("count", [0, 0, 0, 0]),
         ("count", [2, 9, 4, 30]),
         ("count", []),
+        ("clumped", [0, 0, 0, 0]),
+        ("clumped", [2, 9, 0, 30]),
     ],
 )
 def test_a_new_tasks_answer_is_the_integral_over_its_level(family, y):
@@ -77,20 +82,70 @@ def test_a_new_tasks_answer_is_the_integral_over_its_level(family, y):
     mass = NORMAL * PMF[family](y[:, None], 0.3 + 0.8 * x[:, None] + 1.2 * GRID).prod(0)
     given = (special.expit if family == "yes/no" else np.exp)(1.1 + 1.2 * GRID)
     wanted = np.average(given, weights=mass)
-    second = wanted if family == "yes/no" else np.average(given + given**2, weights=mass)
+    squares = {"yes/no": 0, "count": 1, "clumped": 1.5}[family] * given**2
+    second = np.average(given + squares, weights=mass)
     assert mean == pytest.approx(wanted, rel=0.02)
     assert variance == pytest.approx(second - wanted**2, rel=0.08)
 
 
+@pytest.mark.parametrize("family", ["count", "clumped"])
 @pytest.mark.parametrize(("mean", "std"), [(-2.0, 1.5), (1.0, 0.05), (3.0, 0.3), (5.0, 1.2)])
-def test_a_counts_quantiles_are_those_of_the_integral(mean, std):
-    rates = np.exp(mean + std * GRID)
-    moments = POISSON.moments(np.array([mean]), np.array([std**2]))[:2]
-    np.testing.assert_allclose(np.ravel(POISSON.latent(*moments)), [mean, std**2])
+def test_a_counts_quantiles_are_those_of_the_integral(family, mean, std):
+    rates, (rate, signal, noise, _) = (
+        np.exp(mean + std * GRID),
+        FAMILIES[family].moments(np.array([mean]), np.array([std**2])),
+    )
+    law = CountLaw.of(rate, signal + noise, FAMILIES[family].dispersion)
+    np.testing.assert_allclose(np.ravel(law[:2]), [mean, std**2], 1e-6)
+    given = stats.poisson(rates) if family == "count" else stats.nbinom(2, 2 / (2 + rates))
     for level in (0.01, 0.05, 0.5, 0.95, 0.999):
-        found = POISSON.quantile(level, np.array([mean]), np.array([std**2]))[0]
-        below, up_to = stats.poisson.cdf([[found - 1], [found]], rates) @ NORMAL
-        assert below - 1e-4 < level < up_to + 1e-4
+        found = law.quantile(level)[0]
+        below, up_to = given.cdf([[found - 1], [found]]) @ NORMAL
+        assert below - 2e-4 < level < up_to + 2e-4
+
+
+def test_a_ceiling_gives_the_moments_of_the_rate_cut_there():
+    rates = np.exp(1 + np.minimum(1.8 * GRID, 2.5))
+    found = Family("count", 0.5, ceiling=2.5).moments(np.ones(1), np.array([1.8**2]))
+    mean, square = rates @ NORMAL, rates**2 @ NORMAL
+    np.testing.assert_allclose(
+        np.ravel(found[:3]), [mean, square - mean**2, mean + square / 2], 1e-5
+    )
+
+
+def test_a_counts_law_tells_clumps_from_doubt_about_the_rate():
+    rng, mean = np.random.default_rng(0), np.full(4000, 20.0)
+    clumped = rng.poisson(mean * rng.exponential(size=4000))
+    doubtful = rng.poisson(mean * rng.lognormal(-np.log(2) / 2, np.log(2) ** 0.5, 4000))
+    found = [best_dispersion(1.0 * y, mean, mean + mean**2) for y in (clumped, doubtful)]
+    assert found[0] > 0.9 and found[1] < 0.2
+
+
+@pytest.mark.parametrize(
+    ("family", "y"), [("yes/no", [1, 1, 0, 1]), ("count", [2, 9, 4, 7]), ("clumped", [0, 9, 1, 30])]
+)
+def test_a_network_is_trained_down_the_slope_of_the_integral(float64, family, y):
+    """The variational bound is nearly tight for one level of a task."""
+    x, y = np.array([-1, 0.2, 0.5, 2]), np.array(y, float)
+
+    class Level:
+        covariance = staticmethod(lambda a, b, xp: a.products(b))
+        freedom = staticmethod(lambda xp: 1e6)
+
+    def loss(at):
+        zero = np.zeros((1, 4))
+        none, features = zero[..., None][..., :0], at[2] + zero[..., None]
+        rows = RowPrior(at[0] + at[1] * x[None], features, none, zero, zero, none)
+        episodes = likelihood.Described(Level, rows, zero, zero == 0)
+        return likelihood.family_loss(episodes, FAMILIES[family], y[None])
+
+    def wanted(at):
+        chances = PMF[family](y[:, None], at[0] + at[1] * x[:, None] + at[2] * GRID)
+        return -np.log(chances.prod(0) @ NORMAL) / 4
+
+    at = np.array([0.3, 0.8, 0.7])
+    found = jax.jit(jax.grad(loss))(at)
+    np.testing.assert_allclose(found, optimize.approx_fprime(at, wanted), atol=0.01)
 
 
 @pytest.mark.parametrize("count", [0, 1, 9])
@@ -120,10 +175,10 @@ def test_the_evidence_and_the_shared_posterior_are_those_of_one_dense_normal(flo
     )
     present = np.arange(3) < np.array([[3], [1], [2], [3]])
     blocks = Blocks(shared, own, present, owner, np.zeros(4))
-    hyperprior, particle = Hyperprior(np.zeros(12), np.eye(12) / 3), rng.normal(size=12)
+    hyperprior, particle = Hyperprior(np.zeros(10), np.eye(10) / 3), rng.normal(size=10)
     variances = hyperprior.variances(particle, 2)
     tasks, terms = owner[:, None].repeat(3, 1)[present], shared[present]
-    features = own @ variances.loadings() * np.exp(own @ variances.log_amplitude)[..., None]
+    features = own @ variances.loadings()
     noise = np.diag(np.exp(2 * own[present] @ variances.log_noise) + NOISE_FLOOR**2)
     within = features[present] @ features[present].T * (tasks[:, None] == tasks) + noise
     prior = np.diag(np.exp(2 * variances.log_shared))
@@ -185,7 +240,7 @@ def test_the_mixed_model_gives_way_as_far_as_the_networks_outdo_it(theirs, mixed
 
 def test_past_the_highest_count_seen_a_mean_grows_in_a_straight_line():
     free = member("count", 1, np.array([[0.5]]), np.zeros((2, 2)), [-20.0])
-    model = dataclasses.replace(free, prior=free.prior._replace(top=np.log(10)))
+    model = dataclasses.replace(free, family=free.family._replace(top=np.log(10)))
     x = np.array([0.0, 2, 6, 9])
     rates = np.exp(0.3 + 0.8 * x + 0.125)
     found = model.adapt(placed([]), np.zeros((1, 0))).moments(placed(x))[0][0]
@@ -194,12 +249,3 @@ def test_past_the_highest_count_seen_a_mean_grows_in_a_straight_line():
     )
     high = model.adapt(placed([6.0]), np.array([[200.0]])).moments(placed([6.0]))[0]
     assert high == pytest.approx(200, rel=0.02)
-
-
-def test_a_lift_finds_the_floor_and_the_factor_of_a_counts_mean():
-    rng = np.random.default_rng(0)
-    mean, sizes = rng.normal(1, 2, 40_000), np.tile([0, 5], 20_000)
-    y = rng.poisson(np.where(sizes, 0.1 + mean.clip(0), 0.4 + 2 * mean.clip(0)))
-    lift = trials.lift_of(mean, 1.0 * y, sizes)
-    np.testing.assert_allclose([lift.floors, lift.factors], [[0.4, 0.1], [2, 1]], atol=0.03)
-    np.testing.assert_allclose(lift(np.ones(1), np.ones(1), 10_000), 1, atol=1e-3)

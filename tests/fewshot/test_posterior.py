@@ -50,7 +50,7 @@ def part(inputs, rows):
 
 def placed(inputs, rows):
     inside = part(inputs, rows)
-    return Placed(inside, None, None, np.empty(0), inside.ramps, 2)
+    return Placed(inside, None, None, np.empty(0), inside.ramps)
 
 
 def adapted(model, inputs, y, count):

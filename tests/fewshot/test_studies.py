@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::measureflow.MeasureflowWarning"
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 INPUTS, WEEKS = ["week", "arm"], 8
-MIXED = ("normal", "count", "yes/no")
+MIXED = ("mixed",)
 LAST = pd.DataFrame({"week": [0, WEEKS - 1], "arm": "drug"}, ["first", "last"])
 
 
@@ -61,7 +61,7 @@ def small_by_default(small_search):
 
 @pytest.fixture(scope="module")
 def model(small_search):
-    with small_search(("flexible", "normal")):
+    with small_search(("flexible", "mixed")):
         return fit(trial(lines), max_steps=150)
 
 
@@ -146,6 +146,30 @@ def test_a_contrast_refuses_what_it_cannot_answer(model):
     assert mf.explain(older).effect("x").low.isna().all()
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"arm": "Durg"}, "Use one of 'drug'"), ({"arm": None}, "empty"), ({"week": np.nan}, "empty")],
+)
+def test_a_contrast_refuses_a_setting_that_the_study_lacks(model, change, message):
+    with pytest.raises(mf.InputError, match=message):
+        mf.contrast(model, LAST, LAST.assign(**change))
+
+
+def test_a_contrasts_level_gives_students_quantile(model):
+    arms = [{"week": [7], "arm": [arm]} for arm in ("drug", "placebo")]
+    widths = [mf.contrast(model, *arms, level=p).eval("high - low")[0] for p in (0.9, 0.99)]
+    assert widths[1] / widths[0] == pytest.approx(stats.t.ppf(0.995, 38) / stats.t.ppf(0.95, 38))
+    with pytest.raises(mf.InputError, match="between 0 and 1"):
+        mf.contrast(model, *arms, level=95)
+
+
+def test_a_contrast_far_outside_the_study_says_so_and_covers_the_trend(model):
+    late = LAST[1:].assign(week=28)
+    with pytest.warns(mf.MeasureflowWarning, match="'week' lies outside"):
+        found = mf.contrast(model, late, late.assign(arm="placebo")).iloc[0]
+    assert found.low < 1.5 * 4 < found.high
+
+
 def test_a_start_that_every_task_shares_is_known():
     def dose(time, treated, own, rng):
         curve = np.exp(-1.5 * time) - np.exp(-np.exp(2.5 + 0.5 * own[1]) * time)
@@ -163,6 +187,18 @@ def test_a_count_gets_whole_quantiles_and_no_false_certainty(counts):
     assert np.mean(rows.y > rows["q0.95"]) < 0.07 and np.mean(rows.y < rows["q0.05"]) < 0.05
     assert np.mean(rows.y >= rows["q0.95"]) > 0.05
     assert counts.predict(trial(ticks)[INPUTS]).mean() == pytest.approx(trial(ticks).y.mean(), 0.3)
+
+
+def test_subjects_who_never_have_an_event_leave_the_mean_and_the_effect_as_they_are():
+    def attacks(time, treated, own, rng):
+        rates = (own[0] > -0.25) * 10 * np.exp(0.4 * own[1] - 1.2 * treated * time)
+        return rng.poisson(rates * rng.gamma(3, 1 / 3, len(time)))
+
+    table = trial(attacks, subjects=60)
+    model, truth = fit(table), trial(attacks, 40_000).query("week == 7").groupby("arm").y.mean()
+    assert model.predict(table[INPUTS]).mean() == pytest.approx(table.y.mean(), 0.25)
+    found = mf.contrast(model, LAST, LAST.assign(arm="placebo")).iloc[1]
+    assert found.low < truth["drug"] - truth["placebo"] < found.high < 0
 
 
 def test_networks_alone_keep_a_counts_mean(small_search):

@@ -31,7 +31,7 @@ def importances(inputs: pd.DataFrame, target: str) -> Picture:
 def about_effects(inputs: int) -> str:
     return (
         "The line is what tasks share as one input varies, averaged over the others. The blue band "
-        "is its 90% interval. The orange band is one standard deviation of a task's own effect, "
+        "is its 90% interval. Orange marks one standard deviation of a task's own effect, "
         "its level aside. Scales differ by panel."
     ) + (inputs > MOST_EFFECTS) * f" The {MOST_EFFECTS} most important of {inputs:,} are drawn."
 
@@ -58,7 +58,7 @@ def effects(
                 panel.vlines(x, *doubt, color=COLOURS[0], linewidth=1.5)
                 panel.plot(x, mean, "o", color=COLOURS[0])
             else:
-                panel.fill_between(x, *bands[name], color=COLOURS[1], alpha=0.2, linewidth=0)
+                panel.plot(x, bands[name].T, "--", color=COLOURS[1], linewidth=1)
                 panel.fill_between(x, *doubt, color=COLOURS[0], alpha=0.25, linewidth=0)
                 panel.plot(x, mean, color=COLOURS[0])
             ends = np.clip(mean.mean() + np.array([-0.5, 0.5]) * least_height, low, high)

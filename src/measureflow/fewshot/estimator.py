@@ -262,7 +262,7 @@ class FewShotRegressor(RegressorMixin, TransformerMixin, BaseEstimator):
         self.exposure_name_: str | None = facts.get("exposure_name_")
         self.target_labels_ = tuple(self.target_format_.get("labels", ())) or None
         target = ensemble.target
-        self.target_is_count_ = bool(target.is_count)
+        self.target_is_count_ = ensemble.is_count
         self.target_bounds_ = tuple(float(np.round(b * target.unit)) for b in target.bounds)
         self.selection_ = pd.DataFrame(facts["selection"]) if facts["selection"] else None
         self.forest_gain_ = ensemble.correction.gain if ensemble.correction else 0.0

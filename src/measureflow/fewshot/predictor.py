@@ -65,7 +65,7 @@ class Predictor(NamedTuple):
                 )
         if exposure := self.facts.get("exposure_name_"):
             require_exposures(rows.X[exposure], rows.source)
-        if self.ensemble.target.is_count and rows.y is not None and (rows.y < 0).any():
+        if self.ensemble.is_count and rows.y is not None and (rows.y < 0).any():
             raise InputError(
                 f"{rows.source}: the target is a count, but has {rows.y.min():g}. Correct the "
                 "cell, or leave it empty if the count is not known."

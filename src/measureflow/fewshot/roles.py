@@ -86,15 +86,18 @@ def exposure_column(exposure: str | int, rows: TypedRows) -> str:
 
 
 def require_exposures(values: pd.Series, source: str) -> None:
-    if bad := int((~(values > 0)).sum()):
+    if len(bad := values.index[~(values > 0)]):
         raise InputError(
             f"{source}: the exposure, {values.name!r}, is empty, zero or negative in "
-            f"{counted(bad, 'row')}. It multiplies a rate, so correct those rows or drop them."
+            f"{counted(len(bad), 'row')}, the first at position {bad[0]}. It multiplies a rate, so "
+            "correct those rows or drop them."
         )
 
 
 def _input(role: str, which: str | int, rows: TypedRows) -> str:
     names = list(rows.schema)
+    if not isinstance(which, str | numbers.Integral):
+        raise InputError(f"{role} is an input's name, not its values. Make them a column of X.")
     if isinstance(which, numbers.Integral):
         found = [names[which]] if -len(names) <= which < len(names) else []
     else:

@@ -1,4 +1,4 @@
-"""Arrays, and pandas, Polars and Arrow frames, as sheets."""
+"""Arrays, dicts, and pandas, Polars and Arrow frames, as sheets."""
 
 from typing import Any
 
@@ -13,6 +13,8 @@ def sheet_of(X: Any, source: str = "X") -> tuple[Sheet, bool]:
     """``X`` as a sheet, and whether its columns have names. If not, they are x0, x1 and so on."""
     if hasattr(X, "schema") and hasattr(X, "to_pandas"):
         X = X.to_pandas()
+    elif type(X) is dict:  # of columns, or of one row's values
+        X = pd.DataFrame(X if any(map(pd.api.types.is_list_like, X.values())) else [X])
     elif not isinstance(X, pd.DataFrame):
         from sklearn.utils import check_array
 

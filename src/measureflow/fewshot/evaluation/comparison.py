@@ -21,7 +21,8 @@ from measureflow.fewshot.evaluation.poisson import PoissonMixedModel
 from measureflow.fewshot.evaluation.result import Evaluation
 from measureflow.fewshot.evaluation.scores import MODEL, Z90
 from measureflow.fewshot.evaluation.splits import Example
-from measureflow.fewshot.model.families import POISSON, could_be_count
+from measureflow.fewshot.model.counts import count_surprise
+from measureflow.fewshot.model.families import could_be_count
 from measureflow.fewshot.roles import exposure_column
 from measureflow.fewshot.rows import column_of, name_of, training_rows
 
@@ -78,7 +79,7 @@ class _Table:
         if self.is_count:
             variance = answers["std"].fillna(0).to_numpy() ** 2
             actual = self.y.to_numpy()[episodes.query]
-            surprises["log_loss"] = POISSON.surprise(actual, mean.to_numpy(), variance)
+            surprises["log_loss"] = count_surprise(actual, mean.to_numpy(), variance)
         return pd.DataFrame(
             {
                 "row": self.X.index[episodes.query],

@@ -19,16 +19,20 @@ def fits(
     across = model.time_name_ or _dominant_input(examples, importance)
     width = min(3, len(examples))
     figure, axes = panels(-(-len(examples) // width), width, (3.5, 2.8))
+    curve = not across or all(
+        each.X[across].is_unique and each.X[across].dtype != "category" for each in examples
+    )
     for panel, example in zip(axes, examples, strict=False):
         adapted, size, y = _adapted(model, example), example.size, example.y.to_numpy()
         mean = np.asarray(adapted.predict(example.X))
         values = example.X[across] if across else pd.Series(mean).rank(method="first")
         x = positions(panel, values)
         order = np.argsort(x)
-        curve = values.is_unique and values.dtype != "category"
         style = "-" if curve else "_"
         panel.plot(x[order], mean[order], style, color=COLOURS[0], label="prediction")
-        if model.target_labels_ is None:
+        if model.target_labels_:
+            panel.set_ylim(-0.05, 1.05)
+        else:
             band = adapted.predict_quantiles(example.X, [0.05, 0.95])[order].T
             if curve:
                 panel.fill_between(x[order], *band, color=COLOURS[0], alpha=0.2, linewidth=0)
@@ -37,7 +41,8 @@ def fits(
         panel.plot(x[size:], y[size:], ".", color="black", markersize=3, label="held-out row")
         panel.plot(x[:size], y[:size], "o", color=COLOURS[1], label="context row")
         xlabel = label(across) if across else "Rows, in order of prediction"
-        panel.set(title=label(example.task), xlabel=xlabel, ylabel=label(target))
+        panel.set(xlabel=xlabel, ylabel=label(target))
+        panel.set_title(label(example.task), loc="left")
         in_full(panel.yaxis)
     for panel in axes[len(examples) :]:
         panel.set_visible(False)

@@ -12,9 +12,11 @@ from scipy.optimize import minimize
 
 from measureflow.fewshot.evaluation.baseline import own_settings
 from measureflow.fewshot.evaluation.design import Matrix, Positions, Vector, design_pipeline
-from measureflow.fewshot.model.families import POISSON
+from measureflow.fewshot.model.counts import CountLaw
+from measureflow.fewshot.model.families import Family
 
 _MAX_ROWS = 200_000
+_POISSON = Family("count")
 
 
 class PoissonMixedModel:
@@ -50,10 +52,11 @@ class PoissonMixedModel:
         asked, known = np.split(codes, [len(X)])
         y = np.asarray(context_y, float)
         level, doubt = self._levels(self._log_rates(context_X), y, known, len(labels))
-        extra = np.log1p(self._dispersion)
-        latent = self._log_rates(X) + level[asked] - extra / 2, doubt[asked] + extra
-        mean, variance, _ = POISSON.moments(*latent)
-        ends = {f"q{level}": POISSON.quantile(level, *latent) for level in (0.05, 0.95)}
+        latent = self._log_rates(X) + level[asked], doubt[asked]
+        mean, signal, noise, _ = Family("count", self._dispersion).moments(*latent)
+        variance = signal + noise
+        law = CountLaw.of(mean, variance, self._dispersion)
+        ends = {f"q{level}": law.quantile(level) for level in (0.05, 0.95)}
         return pd.DataFrame({"prediction": mean, "std": np.sqrt(variance)} | ends)
 
     def _levels(
@@ -62,7 +65,7 @@ class PoissonMixedModel:
         """The posterior mean and variance of each task's intercept."""
         total = np.log(np.bincount(tasks, np.exp(log_rates), count) + 1e-300)
         spread = np.full(count, np.exp(self._parameters[-1]))
-        _, mean, variance = POISSON.tilted(np.bincount(tasks, y, count), total, spread)
+        _, mean, variance = _POISSON.tilted(np.bincount(tasks, y, count), total, spread)
         return mean - total, variance
 
     def _log_rates(self, X: pd.DataFrame) -> Vector:
@@ -90,7 +93,7 @@ def deviance(
     log_rates = np.clip(x @ parameters[:-1] + offset, -50, 50)
     counts, total = np.bincount(tasks, y), np.log(np.bincount(tasks, np.exp(log_rates)))
     spread = np.full(len(total), np.exp(parameters[-1]))
-    evidence, mean, variance = POISSON.tilted(counts, total, spread)
+    evidence, mean, variance = _POISSON.tilted(counts, total, spread)
     shares, pull = log_rates - total[tasks], (mean - total) / spread
     by_row = y + np.exp(shares) * (pull - counts)[tasks]
     gradient = np.append(x.T @ by_row, np.sum(pull**2 * spread + variance / spread - 1) / 2)

@@ -21,6 +21,7 @@ class Calibration(NamedTuple):
     horizon_factor: Float[np.ndarray, " horizons"] = np.ones(1)
     scores: Float[np.ndarray, " levels"] = NORMAL_SCORES  # of errors, at the normal's levels
     link: Float[np.ndarray, " terms"] = np.zeros(0)  # for a target with two labels
+    dispersion: float | None = None  # of a count's law
 
     def factor(self, context_rows: np.ndarray, horizon: PerRow) -> PerRow:
         """On the standard deviation. A row with no context has no horizon, which is NaN."""

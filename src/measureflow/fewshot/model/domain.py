@@ -5,12 +5,12 @@ but only so far: a short way for most inputs, and a long way in time. The distan
 feature with an unknown coefficient. So intervals widen, until a context out there narrows them.
 """
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from measureflow.fewshot.model.prior import RowPrior
+from measureflow.fewshot.model.prior import Prior, RowPrior
 from measureflow.fewshot.model.terms import Effects
 from measureflow.tables.encoding import FAR, UNKNOWN, Basis, Cell, Compact, Expanded
 
@@ -24,10 +24,6 @@ _DOUBT, _DOUBT_IN_TIME = 0.7, 0.25
 _LEAST_SPREAD = 0.2
 
 
-class Describes(Protocol):
-    def rows(self, inputs: Expanded) -> RowPrior: ...
-
-
 class Placed(NamedTuple):
     """Expanded rows, as seen from inside the domain."""
 
@@ -36,7 +32,6 @@ class Placed(NamedTuple):
     inward: Expanded  # of the rows outside
     lever: Float[np.ndarray, " outside"]  # the way out, over the way in
     excess: Float[np.ndarray, "*rows cells"]  # with no cells, if no row has any
-    cells: int
 
     def extended(self, nearest: np.ndarray, inward: np.ndarray) -> np.ndarray:
         """Values at the nearest points, moved in place along the line from those further in."""
@@ -48,7 +43,7 @@ class Placed(NamedTuple):
         inside = self.extended(effects.doubt(self.nearest.plain), effects.doubt(self.inward.plain))
         return np.concatenate([inside, rows.excess], -1)
 
-    def described_by(self, prior: Describes) -> RowPrior:
+    def described_by(self, prior: Prior) -> RowPrior:
         rows = prior.rows(self.nearest)
         if len(self.lever):
             inward = prior.rows(self.inward)
@@ -169,7 +164,6 @@ class Domain(NamedTuple):
             self.basis.expand(inward),
             lever,
             excess,
-            table.shape[-1],
         )
 
 

@@ -10,11 +10,13 @@ from jaxtyping import Bool, Float
 
 from measureflow.fewshot.model.calibration import Calibration
 from measureflow.fewshot.model.correction import Correction
+from measureflow.fewshot.model.counts import CountLaw
 from measureflow.fewshot.model.domain import Domain
-from measureflow.fewshot.model.families import POISSON
+from measureflow.fewshot.model.families import Family
 from measureflow.fewshot.model.forecasts import Context, Indices, PerRow, canonical_order, forecast
 from measureflow.fewshot.model.member import Member
 from measureflow.fewshot.model.mixed import MixedMember
+from measureflow.fewshot.model.posterior import Conditional
 from measureflow.fewshot.model.readouts import squares
 from measureflow.fewshot.model.summary import Summary
 from measureflow.fewshot.model.target import TargetRange
@@ -52,8 +54,17 @@ class Ensemble:
     shared_freedom: float | None = None
 
     @property
-    def everyone(self) -> tuple[Member | MixedMember, ...]:
+    def everyone(self) -> tuple[Conditional, ...]:
         return (*self.members, self.mixed) if self.mixed else self.members
+
+    @property
+    def family(self) -> Family | None:
+        """Which all members share, but for its fitted numbers."""
+        return self.everyone[0].family
+
+    @property
+    def is_count(self) -> bool:
+        return self.family is not None and self.family.is_count
 
     @property
     def mixed_leads(self) -> bool:
@@ -74,11 +85,11 @@ class Ensemble:
         if target.is_binary:
             quantiles[:] = np.array(levels) > 1 - mean[:, None]
             return Prediction(mean, std, count, poor_fit, quantiles)
-        if target.is_count:
+        if calibration.dispersion is not None:
             mean, std = mean * target.unit, std * target.unit
-            latent = POISSON.latent(mean, std**2)
+            law = CountLaw.of(mean, std**2, calibration.dispersion)
             for i, level in enumerate(levels):
-                quantiles[:, i] = POISSON.quantile(level, *latent)
+                quantiles[:, i] = law.quantile(level)
             return Prediction(mean, std, count, poor_fit, quantiles)
         bounds = target.bounds.unless_passed(summary.least, summary.greatest)
         for i, level in enumerate(levels):
@@ -121,9 +132,9 @@ class Ensemble:
         return covariance * factor * factor[:, None], noise * factor**2
 
     def margins(
-        self, table: Compact, combine: Callable[[np.ndarray], np.ndarray]
+        self, table: Compact, combine: Callable[[np.ndarray], np.ndarray], level: float = 0.9
     ) -> Float[np.ndarray, "2 answers"]:
-        """From ``combine(the shared mean at these rows)`` to the ends of its 90% interval.
+        """From ``combine(the shared mean at these rows)`` to the ends of its interval.
 
         ``combine`` is linear. The members learned from the same rows, so their errors go together.
         Each one's distance from the blend is doubt too (Buckland, Burnham and Augustin, 1997).
@@ -139,7 +150,7 @@ class Ensemble:
         means = forecast(self.domain, self.everyone, unknown, table, tasks).means
         own = np.array([combine(mean) + d[:, 0] for mean, d in zip(means, doubts, strict=True)])
         stds = np.hypot(stds, own - self.weights @ own)
-        reach = scipy.special.stdtrit(self.shared_freedom, 0.95) * self.weights @ stds
+        reach = scipy.special.stdtrit(self.shared_freedom, (1 + level) / 2) * self.weights @ stds
         ends = np.minimum(centre - reach, 0), np.maximum(centre + reach, 0)
         return self.target.unit * np.array(ends)
 
@@ -160,12 +171,12 @@ class Ensemble:
         blended, summary = np.sqrt(variance), Summary.of(context, query, tasks, self.time_cell)
         if self.correction:
             shift = self.correction.shift(query, mean, blended, summary)
-            mean += np.maximum(shift, -mean / 2) if self.target.is_count else shift
+            mean += np.maximum(shift, -mean / 2) if self.is_count else shift
         if self.target.is_binary:
             mean = self.calibration.probability(mean)
             return mean, np.sqrt(mean * (1 - mean)), blended, misfit, summary
         std = blended * self.calibration.factor(summary.rows, summary.horizon)
-        if self.mixed is None or self.mixed.prior.exposure is None:
+        if self.family is None or self.family.exposure is None:
             mean, std = self._plausible(mean, std, summary, query)
         low, high = self.target.bounds.unless_passed(summary.least, summary.greatest)
         return np.clip(mean, low, high), np.minimum(std, (high - low) / 2), blended, misfit, summary

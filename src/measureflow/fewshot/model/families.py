@@ -4,70 +4,126 @@ Expectation propagation (Minka, 2001) stands a normal measurement of the latent 
 in for each target. All that is exact for a normal target then serves these too.
 """
 
-import abc
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 from scipy import special
 
-Values = Float[np.ndarray, "*rows"]
+from measureflow.fewshot.model.warp import Moments
 
-_NODES, _WEIGHTS = special.roots_hermitenorm(24)
-_WEIGHTS = _WEIGHTS / _WEIGHTS.sum()
-_GRID = np.linspace(-6, 6, 97)
-_GRID_WEIGHTS = special.softmax(-(_GRID**2) / 2)
-MOST_SURPRISE = 20.0
+Values = Float[Any, "*rows"]
+Nodes = Float[np.ndarray, " nodes"]
+
+WIDEST = 6.0  # a log rate's variance; past it, a far tail that no data supports rules the moments
+LEAST_DISPERSION, HIGHEST_CEILING = 1e-12, 16.0
 _LOW_COUNT = 20  # a median; further up, a count is as good as a number
 _DAMPING = 0.75
 _LEAST_PRECISION = 1e-6
-_LARGEST_LOG = 200.0
-_WIDEST = 6.0  # a log rate's variance; past it, a far tail that no data supports rules the moments
+_LOG_RATES = -200.0, 200.0
+_HALVINGS, _NEWTON_STEPS = 8, 3
+
+
+def normal_quadrature(count: int) -> tuple[Nodes, Nodes]:
+    """Gauss and Hermite's nodes and weights, for a mean over a standard normal number."""
+    nodes, weights = special.roots_hermitenorm(count)
+    return nodes, weights / weights.sum()
+
+
+_NODES, _WEIGHTS = normal_quadrature(24)
+_GRID = np.linspace(-6, 6, 97)
+_GRID_WEIGHTS = special.softmax(-(_GRID**2) / 2)
 
 
 class Sites(NamedTuple):
     value: Values
     precision: Values
 
+    def cavity(self, mean: Values, variance: Values) -> tuple[Values, Values]:
+        """From each latent value's posterior to what the other rows alone say of it."""
+        left = np.maximum(1 - self.precision * variance, 1e-9)
+        return (mean - variance * self.precision * self.value) / left, variance / left + 1e-12
 
-class Family(abc.ABC):
-    """A log-concave likelihood."""
 
-    @abc.abstractmethod
-    def first_sites(self, y: Values) -> Sites: ...
+class Family(NamedTuple):
+    """Bernoulli with the log odds as its latent value, or negative binomial with the log mean.
 
-    @abc.abstractmethod
-    def log_likelihood(self, y: Values, latent: Values) -> Values: ...
+    A count's variance is ``mean + dispersion * mean**2``. Unlike log-normal noise, this keeps the
+    fitted mean right when the counts scatter in some other way, as with extra zeros.
+    """
 
-    @abc.abstractmethod
-    def peak(self, y: Values, mean: Values, variance: Values) -> tuple[Values, Values]:
-        """Near enough the mode of the likelihood times a normal, and the variance about it."""
+    name: str  # "yes/no" or "count"
+    dispersion: Values | float = LEAST_DISPERSION
+    ceiling: float = HIGHEST_CEILING  # how far a log rate can lie above its median
+    top: float | None = None  # the logarithm of a count's highest rate in training
+    exposure: int | None = None  # the plain input that multiplies a count's rate
 
-    @abc.abstractmethod
-    def moments(self, mean: Values, variance: Values) -> tuple[Values, Values, Values]:
-        """The target's mean and variance, and how fast its mean moves with the latent mean."""
+    @property
+    def is_count(self) -> bool:
+        return self.name == "count"
+
+    def offset(self, plain: Float[np.ndarray, "*rows plain"]) -> Values:
+        if self.exposure is None:
+            return np.zeros(plain.shape[:-1])
+        return np.log(np.maximum(plain[..., self.exposure], 1e-30))
+
+    def level(self, y: Values, offset: Values) -> float:
+        """The one latent value that suits all these rows."""
+        yes, no = y.sum(), np.exp(offset).sum() if self.is_count else np.sum(1 - y) + 0.5
+        return float(np.log((yes + 0.5) / no))
+
+    def first_sites(self, y: Values, xp: ModuleType = np) -> Sites:
+        if self.is_count:
+            return Sites(xp.log(y + 0.5), 1 / (1 / (y + 0.5) + self.dispersion))
+        return Sites(4 * y - 2, xp.full_like(y, 0.25))
+
+    def log_likelihood(
+        self, y: Values, latent: Values, xp: ModuleType = np, functions: ModuleType = special
+    ) -> Values:
+        failures, odds = self._as_trials(y, latent, xp)
+        logs = -y * xp.logaddexp(0, -odds) - failures * xp.logaddexp(0, odds)
+        if self.is_count:
+            return logs - functions.betaln(y + 1, failures) - xp.log(y + failures)
+        return logs
+
+    def derivatives(
+        self, y: Values, latent: Values, xp: ModuleType = np, functions: ModuleType = special
+    ) -> tuple[Values, Values]:
+        """The log likelihood's slope in the latent value, and minus its curvature."""
+        failures, odds = self._as_trials(y, latent, xp)
+        yes, no = functions.expit(odds), functions.expit(-odds)
+        return y * no - failures * yes, (y + failures) * yes * no
+
+    def moments(self, mean: Values, variance: Values) -> Moments:
+        """Of the target, given those of its latent value."""
+        if not self.is_count:
+            chances = special.expit(mean[..., None] + np.sqrt(variance)[..., None] * _GRID)
+            chance = np.clip(chances @ _GRID_WEIGHTS, 1e-9, 1 - 1e-9)
+            noise = np.minimum((chances * (1 - chances)) @ _GRID_WEIGHTS, chance * (1 - chance))
+            return Moments(chance, chance * (1 - chance) - noise, noise, noise)
+        std, median = np.sqrt(variance.clip(1e-12, WIDEST)), np.exp(mean.clip(*_LOG_RATES))
+        rate, square = (
+            median**k * np.exp((k * std) ** 2 / 2) * special.ndtr(self.ceiling / std - k * std)
+            + median**k * np.exp(k * self.ceiling) * special.ndtr(-self.ceiling / std)
+            for k in (1, 2)
+        )
+        return Moments(rate, np.maximum(square - rate**2, 0), rate + self.dispersion * square, rate)
 
     def tilted(self, y: Values, mean: Values, variance: Values) -> tuple[Values, Values, Values]:
         """The log probability of ``y``, and the latent value's mean and variance given it."""
-        centre, width = self.peak(y, mean, variance)
-        steps = np.sqrt(width)[..., None] * _NODES
-        latent = centre[..., None] + steps
-        logs = self.log_likelihood(y[..., None], latent) + _NODES**2 / 2
-        logs -= (latent - mean[..., None]) ** 2 / (2 * variance[..., None])
-        top = logs.max(-1)
-        mass = np.exp(logs - top[..., None]) * _WEIGHTS
-        total = mass.sum(-1)
-        shift = np.sum(mass * steps, -1) / total
-        spread = np.sum(mass * steps**2, -1) / total - shift**2
-        return top + np.log(total * np.sqrt(width / variance)), centre + shift, spread
+        centre, width = self._peak(y, mean, variance)
+        steps = np.multiply.outer(_NODES, np.sqrt(width))
+        logs = self.log_likelihood(y, centre + steps) + steps**2 / (2 * width)
+        logs -= (centre + steps - mean) ** 2 / (2 * variance)
+        top = logs.max(0)
+        mass = np.exp(logs - top)
+        total, first, second = (np.tensordot(_WEIGHTS, mass * steps**k, 1) for k in range(3))
+        shift, probability = first / total, top + np.log(total * np.sqrt(width / variance))
+        return probability, centre + shift, second / total - shift**2
 
-    def refined(
-        self, sites: Sites, y: Values, mean: Values, variance: Values, noise: Values
-    ) -> Sites:
-        """One sweep, given the posterior that ``sites`` gave, before each row's latent noise."""
-        weight = 1 / (noise + 1 / sites.precision)
-        left = np.maximum(1 - weight * variance, 1e-9)
-        mean, variance = (mean - variance * weight * sites.value) / left, variance / left + noise
+    def refined(self, sites: Sites, y: Values, mean: Values, variance: Values) -> Sites:
+        """One sweep, given each row's cavity."""
         _, tilted_mean, tilted_variance = self.tilted(y, mean, variance)
         precision = np.maximum(1 / (tilted_variance + 1e-30) - 1 / variance, _LEAST_PRECISION)
         pull = tilted_mean * precision + (tilted_mean - mean) / variance
@@ -75,86 +131,26 @@ class Family(abc.ABC):
         before = sites.value * sites.precision
         return Sites((before + _DAMPING * (pull - before)) / precision, precision)
 
+    def _as_trials(self, y: Values, latent: Values, xp: ModuleType) -> tuple[Values, Values]:
+        """In both families ``y`` counts successes. These are the failures, and the log odds."""
+        if self.is_count:
+            return 1 / self.dispersion, latent + xp.log(self.dispersion)
+        return 1 - y, latent
 
-class Bernoulli(Family):
-    """The latent value is the log odds."""
-
-    def first_sites(self, y: Values) -> Sites:
-        return Sites(4 * y - 2, np.full_like(y, 0.25))
-
-    def log_likelihood(self, y: Values, latent: Values) -> Values:
-        return y * latent - np.logaddexp(0, latent)
-
-    def peak(self, y: Values, mean: Values, variance: Values) -> tuple[Values, Values]:
-        low, high = mean + variance * (y - 1), mean + variance * y
-        for _ in range(8):
-            middle = (low + high) / 2
-            above = middle - mean > variance * (y - special.expit(middle))
-            low, high = np.where(above, low, middle), np.where(above, middle, high)
-        chance = special.expit(centre := (low + high) / 2)
-        return centre, 1 / (1 / variance + chance * (1 - chance))
-
-    def moments(self, mean: Values, variance: Values) -> tuple[Values, Values, Values]:
-        chances = special.expit(mean[..., None] + np.sqrt(variance)[..., None] * _GRID)
-        chance = np.clip(chances @ _GRID_WEIGHTS, 1e-9, 1 - 1e-9)
-        return chance, chance * (1 - chance), (chances * (1 - chances)) @ _GRID_WEIGHTS
-
-
-class Poisson(Family):
-    """The latent value is the log rate. Its own noise is the overdispersion."""
-
-    def first_sites(self, y: Values) -> Sites:
-        return Sites(np.log(y + 0.5), y + 0.5)
-
-    def log_likelihood(self, y: Values, latent: Values) -> Values:
-        return y * latent - np.exp(np.minimum(latent, _LARGEST_LOG)) - special.gammaln(y + 1)
-
-    def peak(self, y: Values, mean: Values, variance: Values) -> tuple[Values, Values]:
-        # At the mode, variance * rate solves w + log w = this.
-        w = special.wrightomega(mean + variance * y + np.log(variance))
-        mode = np.where(w > 1, np.log(np.maximum(w, 1) / variance), mean + variance * y - w)
-        return mode, variance / (1 + w)
-
-    def moments(self, mean: Values, variance: Values) -> tuple[Values, Values, Values]:
-        variance = np.minimum(variance, _WIDEST)
-        rate = np.exp(np.clip(mean + variance / 2, -_LARGEST_LOG, _LARGEST_LOG))
-        return rate, rate + rate**2 * np.expm1(variance), rate
-
-    def latent(self, mean: Values, variance: Values) -> tuple[Values, Values]:
-        """The inverse of :meth:`moments`. No count is steadier than a Poisson one."""
-        mean = np.maximum(mean, 1e-100)
-        spread = np.clip(np.log1p(np.maximum(variance - mean, 0) / mean**2), 1e-12, _WIDEST)
-        return np.log(mean) - spread / 2, spread
-
-    def surprise(self, y: Values, mean: Values, variance: Values) -> Values:
-        """Minus the log probability of ``y``, given a count's mean and variance."""
-        return -np.logaddexp(self.tilted(y, *self.latent(mean, variance))[0], -MOST_SURPRISE)
-
-    def at_most(self, y: Values, mean: Values, variance: Values) -> Values:
-        """The distribution function, summed over the narrower of the rate and the count's noise."""
-        std, shape = np.sqrt(variance)[:, None], y[:, None] + 1
-        by_rate = special.pdtr(y[:, None], np.exp(mean[:, None] + std * _NODES)) @ _WEIGHTS
-        # A count is at most y if a gamma variate exceeds its rate. Its logarithm is near normal.
-        logs = np.log(shape) + 1.5 * _GRID[::2] / np.sqrt(shape)
-        mass = special.softmax(shape * (logs - np.log(shape)) - np.exp(logs), axis=1)
-        by_gamma = np.sum(mass * special.ndtr((logs - mean[:, None]) / std), 1)
-        return np.where(variance * (y + 1) < 1, by_rate, by_gamma)
-
-    def quantile(self, level: float, mean: Values, variance: Values) -> Values:
-        """The least count that has at least ``level`` at or below it, by bisection."""
-        reach = abs(special.ndtri(level)) + 3
-        rate = np.exp(mean + reach * np.sqrt(variance))
-        low, high = np.full(len(mean), -1.0), np.ceil(rate + reach * np.sqrt(rate) + reach**2)
-        while len(rows := np.flatnonzero(high - low > np.maximum(1, 1e-9 * high))):
-            middle = np.floor((low[rows] + high[rows]) / 2)
-            enough = self.at_most(middle, mean[rows], variance[rows]) >= level
-            high[rows[enough]], low[rows[~enough]] = middle[enough], middle[~enough]
-        return high
+    def _peak(self, y: Values, mean: Values, variance: Values) -> tuple[Values, Values]:
+        """The mode of the likelihood times a normal, and the variance about it."""
+        reach = np.maximum(np.log(variance), 0) + 1
+        low, high = np.minimum(mean, 0) - reach, np.maximum(mean, np.log1p(y)) + reach
+        centre = (low + high) / 2
+        for step in range(_HALVINGS + _NEWTON_STEPS):
+            slope, curvature = self.derivatives(y, centre)
+            slope, width = slope - (centre - mean) / variance, 1 / (curvature + 1 / variance)
+            low, high = np.where(slope > 0, centre, low), np.where(slope > 0, high, centre)
+            centre = (
+                (low + high) / 2 if step < _HALVINGS else (centre + slope * width).clip(low, high)
+            )
+        return centre, width
 
 
 def could_be_count(y: Values) -> bool:
     return bool(y.min() >= 0 and not np.any(y % 1) and np.median(y) <= _LOW_COUNT and np.ptp(y))
-
-
-POISSON = Poisson()
-FAMILIES: dict[str, Family] = {"yes/no": Bernoulli(), "count": POISSON}

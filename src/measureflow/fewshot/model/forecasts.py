@@ -9,8 +9,7 @@ from jaxtyping import Float, Int
 from threadpoolctl import threadpool_limits
 
 from measureflow.fewshot.model.domain import Domain
-from measureflow.fewshot.model.member import Member
-from measureflow.fewshot.model.mixed import MixedMember
+from measureflow.fewshot.model.posterior import Conditional
 from measureflow.tables.encoding import Compact
 
 _BLOCK_ROWS = 2048  # small enough for a block's hidden layer to stay in cache
@@ -54,7 +53,7 @@ class Forecasts(NamedTuple):
 
 def forecast(
     domain: Domain,
-    members: Sequence[Member | MixedMember],
+    members: Sequence[Conditional],
     context: Context,
     query: Compact,
     tasks: Indices,

@@ -35,7 +35,8 @@ def ensemble(header: dict[str, Any], cells: tuple[Cell, ...], arrays: Arrays) ->
         members.append(
             Member(prior, Warp(*entry["warp"]), attention, exemplars, entry["closeness"])
         )
-    domain, calibration = Domain.unrecorded(cells, basis), Calibration(**section("calibration"))
+    domain, found = Domain.unrecorded(cells, basis), section("calibration")
+    calibration = Calibration(found["sizes"], found["std_factor"], found["misfit_limit"])
     return Ensemble(
         domain, TargetRange(header["unit"]), tuple(members), arrays["weights"], calibration
     )

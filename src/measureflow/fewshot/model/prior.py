@@ -8,7 +8,7 @@ these formulas in JAX and prediction in NumPy, hence the argument ``xp``.
 """
 
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Float
@@ -20,6 +20,7 @@ NUM_FEATURES = 12
 NUM_COORDINATES = 3
 NUM_OUTPUTS = 3 + NUM_FEATURES + NUM_COORDINATES
 NOISE_FLOOR = 1e-3
+LOG_OF_NO_NOISE, LOG_FREEDOM_OF_NORMAL = -20.0, 14.0
 
 Number = Float[Any, ""]
 
@@ -33,6 +34,31 @@ class RowPrior(NamedTuple):
     amplitude: Float[Any, "*rows"]
     noise: Float[Any, "*rows"]  # a variance
     excess: Float[Any, "*rows cells"]  # further features, of rows outside the data; or none
+
+    def products(self, other: "RowPrior") -> Float[Any, "... a b"]:
+        """The covariance that their features give."""
+        total = self.features @ other.features.mT
+        return (
+            total + self.excess @ other.excess.mT
+            if self.excess.size and other.excess.size
+            else total
+        )
+
+
+class Prior(Protocol):
+    """A Student-t process over one task's rows. ``kernel(a, b)`` is what its features leave out."""
+
+    @property
+    def effects(self) -> Effects | None: ...
+
+    @property
+    def kernel(self) -> Any: ...
+
+    def rows(self, inputs: Expanded) -> RowPrior: ...
+
+    def covariance(self, a: RowPrior, b: RowPrior) -> Float[Any, "... a b"]: ...
+
+    def freedom(self) -> Any: ...
 
 
 class Affine(NamedTuple):
@@ -118,8 +144,7 @@ class TaskPrior(NamedTuple):
 
     def covariance(self, a: RowPrior, b: RowPrior, xp: ModuleType = np) -> Float[Any, "... a b"]:
         """Between two sets of rows of one task, noise aside."""
-        total = a.features @ b.features.mT + self.kernel(a, b, xp)
-        return total + a.excess @ b.excess.mT if a.excess.size and b.excess.size else total
+        return a.products(b) + self.kernel(a, b, xp)
 
     def freedom(self, xp: ModuleType = np) -> Number:
         """The degrees of freedom: few when tasks differ much in scale."""

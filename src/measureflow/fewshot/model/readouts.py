@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from measureflow.attention import attend
 from measureflow.fewshot.model.exemplars import Mixture
-from measureflow.fewshot.model.prior import NOISE_FLOOR, NUM_FEATURES, RowPrior, TaskPrior
+from measureflow.fewshot.model.prior import NOISE_FLOOR, NUM_FEATURES, Prior, RowPrior
 
 EXACT_ROWS = 512
 """Longer contexts see the residual kernel through this many of their rows (FITC)."""
@@ -37,7 +37,7 @@ class Bayes(NamedTuple):
 
     mixture: Mixture | None = None
 
-    def condition(self, prior: TaskPrior, context: RowPrior, residual: Targets) -> Posterior:
+    def condition(self, prior: Prior, context: RowPrior, residual: Targets) -> Posterior:
         """Condition tasks that have equally many context rows, possibly none."""
         if residual.shape[1] > EXACT_ROWS:
             return _through_landmarks(prior, context, residual)
@@ -82,7 +82,7 @@ class Attention(NamedTuple):
         floor, falling, alone = xp.exp(2 * self.log_errors)
         return NOISE_FLOOR**2 + xp.where(count > 0, floor + falling / xp.maximum(count, 1), alone)
 
-    def condition(self, prior: TaskPrior, context: RowPrior, residual: Targets) -> Posterior:
+    def condition(self, prior: Prior, context: RowPrior, residual: Targets) -> Posterior:
         known, variance = context.features[..., :NUM_FEATURES], self.variance(residual.shape[1])
         noise = min(variance, self.variance(np.inf))
 
@@ -116,15 +116,15 @@ def _products(a: np.ndarray, b: np.ndarray, joint: bool) -> np.ndarray:
     return a @ b.mT if joint else np.einsum("...i,...i", a, b).clip(0)
 
 
-def _task_scale(prior: TaskPrior, misfit: np.ndarray, count: int) -> np.ndarray:
+def _task_scale(prior: Prior, misfit: np.ndarray, count: int) -> np.ndarray:
     """The posterior mean of the factor on each task's covariance."""
     return ((prior.freedom() - 2 + misfit) / (prior.freedom() - 2 + count))[:, None]
 
 
-def _through_landmarks(prior: TaskPrior, context: RowPrior, residual: Targets) -> Posterior:
+def _through_landmarks(prior: Prior, context: RowPrior, residual: Targets) -> Posterior:
     """Bayesian ridge in O(rows), with the kernel at some landmarks as further features."""
     # Rows come in one canonical order, so these do not depend on how the user sorted them.
-    chosen = np.linspace(0, residual.shape[1] - 1, EXACT_ROWS).astype(int)
+    chosen = np.linspace(0, residual.shape[1] - 1, EXACT_ROWS * context.amplitude.any()).astype(int)
     landmarks = RowPrior(*(part[:, chosen] for part in context))
     basis = whitener_of(prior.kernel(landmarks, landmarks), 1e-8 * landmarks.amplitude**2)
 

@@ -66,7 +66,6 @@ class TargetRange(NamedTuple):
     usual: Float[np.ndarray, "2"] = _UNRECORDED  # the range of all but 1% at each end
     is_binary: bool = False
     is_whole: bool | None = None
-    is_count: bool | None = None
 
     @classmethod
     def of(cls, y: Values, is_binary: bool, has_ceiling: bool = True) -> "TargetRange":

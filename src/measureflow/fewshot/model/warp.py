@@ -10,6 +10,15 @@ from measureflow.tables.encoding import centre_and_spread
 Values = Float[np.ndarray, "*rows"]
 
 
+class Moments(NamedTuple):
+    """Of a target. Its variance is ``signal``, that of the task's own mean, plus ``noise``."""
+
+    mean: Values
+    signal: Values
+    noise: Values
+    slope: Values  # how fast the mean moves with that of the latent value
+
+
 class Warp(NamedTuple):
     """``z = (y - centre) / spread``, after ``asinh(y / knee)`` if the knee is positive.
 

@@ -7,6 +7,7 @@ import scipy.optimize
 import scipy.special
 
 from measureflow.fewshot.model.calibration import NORMAL_SCORES, Calibration, link_terms
+from measureflow.fewshot.model.counts import best_dispersion
 from measureflow.fewshot.model.ensemble import Ensemble
 from measureflow.fewshot.model.forecasts import Indices, PerRow
 
@@ -42,9 +43,13 @@ def calibrate(rows: HeldOut, ensemble: Ensemble) -> Calibration:
 
     by_chance = scipy.special.chdtri(sizes.clip(1), 1e-3) / sizes.clip(1)
     limits = np.maximum([np.quantile(rows.misfit[group], 0.99) for group in by_size], by_chance)
-    if target.is_count or (target.is_binary and not ensemble.members):
-        return Calibration(sizes.astype(float), np.ones(len(sizes)), limits)
-    calibration = Calibration(sizes.astype(float), factors(errors, by_size), limits)
+    calibration = Calibration(sizes.astype(float), np.ones(len(sizes)), limits)
+    if ensemble.is_count:
+        counts = np.round(rows.y * target.unit), mean * target.unit, (std * target.unit) ** 2
+        return calibration._replace(dispersion=best_dispersion(*counts))
+    if target.is_binary and not ensemble.members:
+        return calibration
+    calibration = calibration._replace(std_factor=factors(errors, by_size))
     if target.is_binary:
         return calibration._replace(link=_link(rows.mean, rows.y))
     if not np.isnan(rows.horizon).all():

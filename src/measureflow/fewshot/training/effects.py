@@ -14,11 +14,11 @@ import numpy as np
 from measureflow.fewshot.model.member import Member
 from measureflow.fewshot.model.readouts import squares, whitener_of
 from measureflow.fewshot.model.terms import Effects
+from measureflow.fewshot.training.candidates import SMALL_TASKS
 from measureflow.fewshot.training.episodes import TaskNumbers, TaskTable
 from measureflow.fewshot.training.formula import Grouped
 from measureflow.tables.encoding import Basis
 
-SMALL_TASKS = 120
 _ROWS, _TASK_ROWS = 16_000, 48
 _CLEAR = 3.0  # times the squared size that chance gives a group of terms
 
@@ -31,8 +31,8 @@ def with_effects(
     table, y, present = tasks.padded(chosen, _TASK_ROWS)
     inputs, prior, scales = basis.expand(table), member.prior, np.exp(shared.likely_log_sizes())
     rows = prior.rows(inputs)
-    whitener = whitener_of(prior.covariance(rows, rows), np.where(present, rows.noise, 1e30))
-    z, freedom = member.warp.forward(y), prior.freedom()
+    z, noise = member.measured(rows, y, present)
+    whitener, freedom = whitener_of(prior.covariance(rows, rows), noise), prior.freedom()
     terms = whitener.mT @ (shared.terms(inputs.plain) * scales)
     targets = whitener.mT @ np.stack([z - rows.mean, z], -1)
     # A task that scatters more counts for less, as in the Student-t process.

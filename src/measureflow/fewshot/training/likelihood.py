@@ -5,17 +5,22 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy import special
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
 from measureflow.attention import read_summary
 from measureflow.core.objective import Scalar
+from measureflow.fewshot.model.families import Family, Sites, normal_quadrature
 from measureflow.fewshot.model.prior import NOISE_FLOOR, NUM_FEATURES, RowPrior, TaskPrior
 from measureflow.fewshot.model.readouts import Attention
 
 Matrices = Float[Array, "episodes rows rows"]
 Vectors = Float[Array, "episodes rows"]
 Numbers = Float[Array, " episodes"]
+
+_NODES, _WEIGHTS = normal_quadrature(5)
+_SITE_STEPS, _LEAST_PRECISION = 3, 1e-3
 
 
 class Described(NamedTuple):
@@ -50,6 +55,39 @@ def bayes_loss(episodes: Described) -> Scalar:
         + (freedom + count) * jnp.log1p(misfit / (freedom - 2))
     ) / 2 + (_log_gamma(freedom / 2) - _log_gamma((freedom + count) / 2))
     return losses.sum() / count.sum()
+
+
+def family_loss(episodes: Described, family: Family, y: Vectors) -> Scalar:
+    """It has the gradient of the variational bound for a yes/no or a count, though not its value.
+
+    Natural gradient steps (Khan and Lin, 2017) fit a site to each row. With those held, the prior
+    enters the bound only through the sites' normal likelihood.
+    """
+    rows, present, eye = episodes.rows, episodes.present, np.eye(y.shape[1])
+    gram, mean, held = jax.lax.stop_gradient((episodes.gram(), rows.mean, family.dispersion))
+    fixed = family._replace(dispersion=held)
+
+    def step(_: int, state: tuple[Sites, Array]) -> tuple[Sites, Array]:
+        value, noise = state[0].value, 1 / state[0].precision
+        inverse = inverse_and_log_determinant(gram + noise[..., None] * eye)[0]
+        centre = value - noise * (inverse @ (value - mean)[..., None])[..., 0]
+        variance = jnp.maximum(noise - noise**2 * jnp.sum(inverse * eye, 2), 0)
+        latent = centre + jnp.sqrt(variance) * _NODES[:, None, None]
+        slope, curvature = (
+            jnp.tensordot(_WEIGHTS, part, 1) for part in fixed.derivatives(y, latent, jnp, special)
+        )
+        curvature = jnp.maximum(curvature, _LEAST_PRECISION)
+        return Sites(centre + slope / curvature, curvature), latent
+
+    start = fixed.first_sites(y, jnp), jnp.zeros((len(_NODES), *y.shape))
+    sites, latent = jax.lax.fori_loop(0, _SITE_STEPS, step, start)
+    residual = jnp.where(present, sites.value - rows.mean, 0)
+    measured = rows._replace(noise=1 / sites.precision)
+    loss = bayes_loss(episodes._replace(rows=measured, residual=residual))
+    if not family.is_count:
+        return loss
+    expected = jnp.tensordot(_WEIGHTS, family.log_likelihood(y, latent, jnp, special), 1)
+    return loss - jnp.mean(expected, where=present)
 
 
 def attention_loss(episodes: Described, attention: Attention) -> Scalar:

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from measureflow.core.measure import Measure
 from measureflow.core.objective import Objective, Scalar
+from measureflow.fewshot.model.families import Family
 from measureflow.fewshot.model.prior import (
     NUM_FEATURES,
     NUM_OUTPUTS,
@@ -44,6 +45,7 @@ class Parts(NamedTuple):
 
     prior: TaskPrior
     attention: Attention | None
+    log_dispersion: Any = None  # of a count
 
 
 def first_parts(
@@ -134,6 +136,7 @@ class EpisodeLoss(Objective):
     noise: Vector  # standard normal, and longer by SHIFTS than the uncertain weights
     layout: Layout
     kl_weight: Float[np.ndarray, ""]  # for each nat
+    family: str | None = eqx.field(static=True, default=None)
 
     def sample(self, key: PRNGKeyArray) -> Batch:
         # Windows on draws made beforehand, which are far cheaper to run and compile than new ones.
@@ -158,9 +161,16 @@ class EpisodeLoss(Objective):
         variances = jnp.concatenate([variational.prior_variances(m).ravel() for m in matrices])
         divergence = variational.divergence(second_moments, log_spreads, variances).sum()
         drawn = jnp.concatenate([means + jnp.exp(log_spreads) * batch.noise, certain])
-        prior, attention = layout.parts(drawn, jnp)
+        prior, attention, log_dispersion = layout.parts(drawn, jnp)
         episodes = self._described(prior, batch.rows)
-        if attention:
+        if self.family:
+            family = Family(
+                self.family,
+                0.0 if log_dispersion is None else jnp.exp(log_dispersion.astype(float)),
+            )
+            y = jnp.take(self.z, batch.rows, mode="clip").astype(float)
+            misfit = likelihood.family_loss(episodes, family, y)
+        elif attention:
             misfit = likelihood.attention_loss(episodes, attention)
         else:
             misfit = likelihood.bayes_loss(episodes)

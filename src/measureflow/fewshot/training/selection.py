@@ -8,28 +8,29 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 
 from measureflow.fewshot.model.calibration import Calibration
 from measureflow.fewshot.model.correction import LONGEST_CONTEXT
 from measureflow.fewshot.model.domain import Domain
 from measureflow.fewshot.model.ensemble import Ensemble
-from measureflow.fewshot.model.families import could_be_count
 from measureflow.fewshot.model.forecasts import Context
-from measureflow.fewshot.model.member import Lift, Member
+from measureflow.fewshot.model.member import Member
 from measureflow.fewshot.model.mixed import MixedMember
+from measureflow.fewshot.model.posterior import Conditional
 from measureflow.fewshot.model.target import TargetRange
 from measureflow.fewshot.roles import Roles
 from measureflow.fewshot.training import correcting, stacking
 from measureflow.fewshot.training.calibrating import calibrate
-from measureflow.fewshot.training.effects import SMALL_TASKS
+from measureflow.fewshot.training.candidates import Candidate, Mixed, Network, candidates_for
+from measureflow.fewshot.training.ceiling import with_ceiling
 from measureflow.fewshot.training.episodes import TaskNumbers, TaskTable, Validation
-from measureflow.fewshot.training.formula import formula_for
-from measureflow.fewshot.training.mixed import MOST_STEPS, SMALL_ROWS, MixedTrainer
-from measureflow.fewshot.training.trainer import Attempt, Candidate, Trainer
-from measureflow.fewshot.training.trials import Trial, held_out, lift_of, pool, surprise, trial
+from measureflow.fewshot.training.formula import Grouped, formula_for
+from measureflow.fewshot.training.mixed import MOST_STEPS, MixedTrainer
+from measureflow.fewshot.training.trainer import Attempt, Trainer
+from measureflow.fewshot.training.trials import Trial, held_out, owners, pool, surprises, trial
 
 Progress = Callable[[str, int, int], None]
+Job = tuple[Candidate, int]  # with its fold
 
 FOLDS = 4
 MEMBERS = 4
@@ -37,9 +38,7 @@ _ENOUGH_HELD_OUT = 200  # tasks
 _SHOTS = (0, 2, 5, 10, LONGEST_CONTEXT)
 _EPISODES = 800
 _CLOSENESS = (0.0, 0.9)
-_SMALL = SMALL_TASKS, SMALL_ROWS, 16  # tasks, rows and plain inputs
-_MOST_INPUTS, _MOST_TERMS = 100, 500  # plain inputs: for a mixed model, and for a contrast
-_MIXED_NAMES = {"normal": "mixed", "count": "mixed, count", "yes/no": "mixed, yes/no"}
+_MOST_TERMS = 500  # plain inputs, for a contrast
 _UNCALIBRATED = Calibration(np.zeros(1), np.ones(1), np.ones(1))
 
 
@@ -50,35 +49,22 @@ class Options(NamedTuple):
     seed: int
 
 
-def candidates_for(y: Float[np.ndarray, " rows"], is_binary: bool) -> list[Candidate]:
-    candidates = [Candidate("sparse", kl_weight=1.0), Candidate("flexible", kl_weight=0.2)]
-    if is_binary:  # a variance that is free to vary would only chase the runs of 0s and 1s
-        return [c._replace(off=(*c.off, "varying noise", "task scale")) for c in candidates]
-    if y.min() >= 0 and y.mean() > np.median(y) + 0.05 * y.std():
-        knee = float(np.quantile(y[y > 0], 0.2))
-        candidates.append(Candidate("logarithmic", kl_weight=0.3, knee=knee))
-    return candidates
+class Choice(NamedTuple):
+    """A trained network can be read with or without its exemplars."""
+
+    candidate: Candidate
+    closeness: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return self.candidate.name + (" + exemplars" if self.closeness else "")
+
+    def of(self, member: Any) -> Conditional:
+        return dataclasses.replace(member, closeness=self.closeness) if self.closeness else member
 
 
 def steps_for(rows: int) -> int:
     return int(np.clip(rows // 6, 500, 12_000))
-
-
-def families_for(tasks: TaskTable, target: TargetRange, inputs: int) -> list[str]:
-    """The mixed models worth trying. On a large table of numbers the networks are as good."""
-    if inputs > _MOST_INPUTS or not np.ptp(tasks.y):
-        return []
-    if target.is_binary:
-        return ["yes/no"]
-    if _is_low_count(tasks, target):
-        return ["count", "normal"]
-    small = np.less_equal((len(tasks.sizes), len(tasks.y), inputs), _SMALL).all()
-    return ["normal"] if small else []
-
-
-def _is_low_count(tasks: TaskTable, target: TargetRange) -> bool:
-    whole = bool(target.is_whole) and not target.is_binary
-    return whole and could_be_count(np.round(tasks.y * target.unit))
 
 
 def pretrain(
@@ -89,29 +75,33 @@ def pretrain(
     Also gives a row for each candidate, with its error and its weight.
     """
     search = _Search(rows, roles, target, options, progress)
-    trials = search.try_all()
-    pooled, y = pool(trials)
-    weights, family = search.choose(trials)
-    target = target._replace(is_count=family == "count")
-    members, mixed, shares = search.finish(weights, family)
-    ensemble = Ensemble(search.domain, target, members, shares, _UNCALIBRATED, search.time_cell)
-    ensemble = dataclasses.replace(ensemble, mixed=mixed, shared_freedom=search.freedom)
+    choices = search.train_best_family()
+    trials = search.scored(choices)
+    if isinstance(choices[-1].candidate, Mixed):
+        weights = stacking.with_mixed(*pool(trials), owners(trials), MEMBERS, target.is_binary)
+    else:
+        weights = stacking.weigh(*pool(trials), MEMBERS)
+    ensemble = search.finish(choices, weights)
     grown = None if ensemble.mixed_leads else search.grow_forest(ensemble)
     progress("Training", search.total, search.total)
-    answers = held_out(trials + search.try_one_row(), weights, grown)
-    calibration = calibrate(answers, ensemble)
-    errors = np.sqrt(np.mean((pooled.means - y) ** 2, 1)) * target.unit
+    if search.time_cell is not None:  # a forecast from one row is unlike those from none and two
+        trials += search.trials(choices, search.splits((1,)))
+    calibration = calibrate(held_out(trials, weights, grown), ensemble)
+    shares = dict(zip(choices, weights.tolist(), strict=True))
     tried = [
-        {"candidate": name, "held_out_error": float(error), "weight": float(weight), "steps": steps}
-        for (name, steps), error, weight in zip(search.names(), errors, weights, strict=True)
+        {
+            "candidate": choice.name,
+            "held_out_error": error,
+            "weight": shares.get(choice, 0.0),
+            "steps": search.steps_of(choice.candidate),
+        }
+        for choice, error in search.errors.items()
     ]
     correction = grown.correction if grown else None
     return dataclasses.replace(ensemble, calibration=calibration, correction=correction), tried
 
 
 class _Search:
-    """Its candidates are the networks, each at every closeness, and then the mixed models."""
-
     def __init__(
         self, rows: Context, roles: Roles, target: TargetRange, options: Options, progress: Progress
     ) -> None:
@@ -123,81 +113,77 @@ class _Search:
         self.everyone = self.rng.permutation(len(tasks.sizes))
         self.folds = _held_out_folds(self.everyone, tasks)
         basis, steps = self.domain.basis, options.max_steps or steps_for(len(tasks.y))
-        self.networks = candidates_for(tasks.y, target.is_binary)
-        self.families = [] if options.attention else families_for(tasks, target, len(basis.source))
-        if exposure is not None:  # which only a count's likelihood can use
-            self.networks, self.families = [], ["count"]
-            exposure = int(np.searchsorted(basis.source, exposure))
-        closenesses = _CLOSENESS[:1] if options.attention else _CLOSENESS
-        self.choices = list(itertools.product(self.networks, closenesses))
-        self.total = len(self.networks + self.families) * len(self.folds) + MEMBERS
+        found = candidates_for(tasks, target, basis, options.attention, exposure)
+        self.families = [[*alike] for _, alike in itertools.groupby(found, lambda c: c.family)]
+        self.total = (len(self.families[0]) + len(self.families) - 1) * len(self.folds) + MEMBERS
         progress("Training", 0, self.total)
         self.trainer = Trainer(tasks, basis, options.attention, steps, options.workers)
         self.formula = formula_for(roles, basis, tasks.table)
-        if self.families:
-            self.mixer = MixedTrainer(
-                tasks, self.everyone, basis, self.formula, target.unit, exposure
-            )
+        if any(isinstance(candidate, Mixed) for candidate in found):
+            self.mixer = MixedTrainer(tasks, self.everyone, basis, self.formula)
         self.freedom, count = None, len(np.unique(rows.tasks))
         if count >= FOLDS and len(basis.source) <= _MOST_TERMS and not options.attention:
             levels = (
                 len(cell.levels) or 2 for cell in itertools.compress(roles.cells, roles.is_constant)
             )
             self.freedom = max(count - 1 - sum(n - 1 for n in levels), count / 2)
-        self._attempts: dict[tuple[Candidate, int], Attempt] = {}
-        self._lifts: Sequence[Lift | None] = [None] * len(self.choices)
+        self.errors: dict[Choice, float] = {}
+        self._splits = self.splits(_SHOTS)
+        self._attempts: dict[Job, Attempt] = {}
+        self._tried: dict[Job, Conditional] = {}
         self._done = itertools.count(1)
 
-    def try_all(self) -> list[Trial]:
-        # The mixed model comes first, so that it compiles while a network does.
-        kinds = [*self.families[:1], *self.networks, *self.families[1:]]
-        jobs = [(kind, fold) for fold in range(len(self.folds)) for kind in kinds]
-        self._tried = dict(zip(jobs, self._train(self._attempt, jobs), strict=True))
-        trials = self._trials(_SHOTS)
-        if not _is_low_count(self.tasks, self.target):
-            return trials
-        (means, _, _, sizes), y = pool(trials)
-        self._lifts = lifts = [lift_of(mean, y, sizes) for mean in means[: len(self.choices)]]
-        return [each.lifted(lifts) for each in trials]
+    def train_best_family(self) -> list[Choice]:
+        """On every fold. A count stays one unless its family's first candidate clearly loses."""
+        (candidates, *others), folds = self.families, range(len(self.folds))
+        if others:
+            scouts = [Choice(candidates[0]), Choice(others[0][0])]
+            # One network starts too, so that it compiles while the mixed model does.
+            jobs = [(candidate, 0) for candidate in candidates[:2]]
+            self._try(jobs + [(scout.candidate, fold) for fold in folds for scout in scouts])
+            trials = self.scored(scouts)
+            as_count, as_number = surprises(trials, self.target.unit)
+            if stacking.clearly_less(as_number, as_count, owners(trials)):
+                candidates = others[0]
+        self._try([(candidate, fold) for fold in folds for candidate in candidates])
+        closenesses = _CLOSENESS[:1] if self.options.attention else _CLOSENESS
+        networks = [
+            Choice(c, near) for c in candidates if isinstance(c, Network) for near in closenesses
+        ]
+        return networks + [Choice(c) for c in candidates if isinstance(c, Mixed)]
 
-    def try_one_row(self) -> list[Trial]:
-        """A forecast from one row is unlike both that from none and that from two."""
-        return [] if self.time_cell is None else self._trials((1,))
+    def scored(self, choices: list[Choice]) -> list[Trial]:
+        trials = self.trials(choices, self._splits)
+        pooled, y = pool(trials)
+        errors = np.sqrt(np.mean((pooled.means - y) ** 2, 1)) * self.target.unit
+        self.errors.update(zip(choices, errors.tolist(), strict=True))
+        return trials
 
-    def choose(self, trials: list[Trial]) -> tuple[stacking.Weights, str | None]:
-        """Every candidate's weight, and the family that suits the target, if any was tried."""
-        (pooled, y), count, unit = pool(trials), len(self.choices), self.target.unit
-        if not self.families:
-            return stacking.weigh(pooled, y, MEMBERS), None
-        owners, best = np.concatenate([each.split.tasks for each in trials]), 0
-        if len(self.families) > 1:
-            first, second = (
-                surprise(name, y * unit, pooled.means[i] * unit, pooled.variances[i] * unit**2)
-                for i, name in enumerate(self.families, count)
-            )
-            best = int(stacking.clearly_less(second, first, owners))
-        family, kept = self.families[best], [*range(count), count + best]
-        shares = stacking.with_mixed(pooled.of(kept), y, owners, MEMBERS, self.target.is_binary)
-        return np.bincount(kept, shares, len(pooled.means)), family
+    def finish(self, choices: list[Choice], weights: stacking.Weights) -> Ensemble:
+        """The chosen candidates, trained on every task."""
+        count = sum(isinstance(choice.candidate, Network) for choice in choices)
+        places = stacking.allocate(weights[:count], MEMBERS, len(self.folds))
+        places += [(count, share) for share in weights[count:] if share]
 
-    def finish(
-        self, weights: stacking.Weights, family: str | None
-    ) -> tuple[tuple[Member, ...], MixedMember | None, stacking.Weights]:
-        """The chosen candidates, trained on every task, and their shares."""
-        by_network, by_family = np.split(weights, [len(self.choices)])
-        places = stacking.allocate(by_network, MEMBERS, len(self.folds)) if by_network.any() else []
-        family = family if by_family.any() else None
-        shared = self.formula.shared if self.freedom else None
+        def finished(number: int, place: int) -> Conditional:
+            candidate, fold = choices[number].candidate, place % len(self.folds)
+            if isinstance(candidate, Mixed):
+                return self._mixed(candidate, self.everyone)
+            shared = self.formula.shared if self.freedom else None
+            return choices[number].of(self._annealed((candidate, fold), self.everyone, shared))
 
-        def finished(choice: int | str, place: int) -> Any:
-            if isinstance(choice, str):
-                return self._mixed(choice, self.everyone)
-            attempt = self._attempts[self.choices[choice][0], place % len(self.folds)]
-            return self._set(self.trainer.anneal(attempt, self.everyone, shared), choice)
-
-        chosen, shares = zip(*places, *([(family, by_family.sum())] if family else []), strict=True)
-        members = self._train(finished, chosen, itertools.count())
-        return tuple(members[: len(places)]), members[-1] if family else None, np.array(shares)
+        numbers, shares = zip(*places, strict=True)
+        members = self._train(finished, numbers, itertools.count())
+        return Ensemble(
+            self.domain,
+            self.target,
+            tuple(member for member in members if isinstance(member, Member)),
+            np.array(shares),
+            _UNCALIBRATED,
+            self.time_cell,
+            mixed=members[-1] if isinstance(members[-1], MixedMember) else None,
+            shared_freedom=self.freedom,
+        )
 
     def grow_forest(self, ensemble: Ensemble) -> correcting.Grown | None:
         if self.options.attention or self.tasks.sizes.max() <= _SHOTS[1]:
@@ -206,31 +192,46 @@ class _Search:
         answers = self._trial(ensemble.everyone, split).blended(ensemble.weights)
         return correcting.grow(answers, len(self.everyone), self.rng, self.trainer.in_parallel)
 
-    def names(self) -> list[tuple[str, int]]:
-        """Each candidate's name and its steps."""
-        networks = [c.name + (" + exemplars" if near else "") for c, near in self.choices]
-        return [(name, self.trainer.steps) for name in networks] + [
-            (_MIXED_NAMES[name], self.mixer.steps_taken[name]) for name in self.families
+    def steps_of(self, candidate: Candidate) -> int:
+        is_mixed = isinstance(candidate, Mixed)
+        return self.mixer.steps_taken[candidate.name] if is_mixed else self.trainer.steps
+
+    def splits(self, shots: tuple[int, ...]) -> dict[int, Validation]:
+        """For each fold that has a task with rows to spare."""
+        return {
+            fold: self.tasks.validation(held, shots, _EPISODES // len(self.folds), self.rng)
+            for fold, held in enumerate(self.folds)
+            if self.tasks.sizes[held].max() > shots[0]
+        }
+
+    def trials(self, choices: list[Choice], splits: dict[int, Validation]) -> list[Trial]:
+        return [
+            self._trial([each.of(self._tried[each.candidate, fold]) for each in choices], split)
+            for fold, split in splits.items()
         ]
 
-    def _attempt(self, job: tuple[Candidate | str, int]) -> Member | MixedMember:
-        kind, fold = job
+    def _try(self, jobs: list[Job]) -> None:
+        jobs = [job for job in dict.fromkeys(jobs) if job not in self._tried]
+        self._tried.update(zip(jobs, self._train(self._attempt, jobs), strict=True))
+
+    def _attempt(self, job: Job) -> Conditional:
+        candidate, fold = job
         training = self.everyone[~np.isin(self.everyone, self.folds[fold])]
-        if isinstance(kind, str):
-            return self._mixed(kind, training)
+        if isinstance(candidate, Mixed):
+            return self._mixed(candidate, training)
         # A candidate's seed does not depend on what else is tried.
-        seed = zlib.crc32(f"{self.options.seed} {kind.name} {fold}".encode())
-        self._attempts[kind, fold] = self.trainer.start(kind, training, seed)
-        return self.trainer.anneal(self._attempts[kind, fold], training)
+        seed = zlib.crc32(f"{self.options.seed} {candidate.name} {fold}".encode())
+        self._attempts[job] = self.trainer.start(candidate, training, seed)
+        return self._annealed(job, training)
 
-    def _set(self, network: Member, choice: int) -> Member:
-        closeness, lift = self.choices[choice][1], self._lifts[choice]
-        return dataclasses.replace(network, closeness=closeness, lift=lift)
+    def _annealed(self, job: Job, training: TaskNumbers, shared: Grouped | None = None) -> Member:
+        member = self.trainer.anneal(self._attempts[job], training, shared)
+        return with_ceiling(member, self.domain, self.tasks, training)
 
-    def _mixed(self, family: str, training: TaskNumbers) -> MixedMember:
-        return self.mixer.fit(
-            family, training, min(self.trainer.steps, MOST_STEPS), self.trainer.follow
-        )
+    def _mixed(self, candidate: Mixed, training: TaskNumbers) -> MixedMember:
+        steps = min(self.trainer.steps, MOST_STEPS)
+        member = self.mixer.fit(candidate, training, steps, self.trainer.follow)
+        return with_ceiling(member, self.domain, self.tasks, training)
 
     def _train(self, job: Callable[..., Any], *arguments: Iterable) -> list[Any]:
         def report() -> None:
@@ -238,16 +239,7 @@ class _Search:
 
         return self.trainer.in_parallel(job, *arguments, on_done=report)
 
-    def _trials(self, shots: tuple[int, ...]) -> list[Trial]:
-        tried, trials = self._tried, []
-        for fold, held in enumerate(self.folds):
-            if self.tasks.sizes[held].max() > shots[0]:
-                split = self.tasks.validation(held, shots, _EPISODES // len(self.folds), self.rng)
-                members = [self._set(tried[c, fold], i) for i, (c, _) in enumerate(self.choices)]
-                trials.append(self._trial(members + [tried[f, fold] for f in self.families], split))
-        return trials
-
-    def _trial(self, members: Sequence[Member | MixedMember], split: Validation) -> Trial:
+    def _trial(self, members: Sequence[Conditional], split: Validation) -> Trial:
         return trial(members, split, self.domain, self.time_cell, self.options.workers)
 
 

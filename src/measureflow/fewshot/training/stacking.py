@@ -76,6 +76,8 @@ def least_on_simplex(matrix: Float[np.ndarray, "candidates candidates"]) -> Weig
 def allocate(weights: Weights, count: int, copies: int) -> list[tuple[int, float]]:
     """Candidates and their shares. Up to ``count``, the heaviest are repeated from other folds."""
     held = (weights > 0).astype(int)
+    if not held.any():
+        return []
     for _ in range(count - held.sum()):
         claim = weights / (held + 1) * (held < copies)
         held[np.argmax(claim)] += claim.max() > 0

@@ -15,8 +15,13 @@ from threadpoolctl import threadpool_limits
 
 from measureflow.core.measure import Measure
 from measureflow.fewshot.model.member import Member
-from measureflow.fewshot.model.prior import Affine, TwoLayers
-from measureflow.fewshot.model.warp import Warp
+from measureflow.fewshot.model.prior import (
+    LOG_FREEDOM_OF_NORMAL,
+    LOG_OF_NO_NOISE,
+    Affine,
+    TwoLayers,
+)
+from measureflow.fewshot.training.candidates import Network
 from measureflow.fewshot.training.effects import with_effects
 from measureflow.fewshot.training.episodes import TaskNumbers, TaskTable, round_up
 from measureflow.fewshot.training.formula import Grouped
@@ -38,6 +43,7 @@ Done = TypeVar("Done")
 
 _STEP_SIZE = 0.01
 _MOST_FREE_STEPS = 150
+_FIRST_LOG_DISPERSION = -1.5
 _EXEMPLARS, _EXEMPLAR_ROWS = 256, 96
 _COMPILER_OPTIONS: CompilerOptions = (
     ("xla_cpu_use_fusion_emitters", False),
@@ -49,24 +55,16 @@ _COMPILER_OPTIONS: CompilerOptions = (
 
 OFF: dict[str, dict[str, tuple[Any, float]]] = {
     "varying noise": dict.fromkeys(["network.outer", "linear.weights"], (np.s_[:, 1:3], 0)),
-    "task scale": {"log_freedom": (..., 7)},
+    "task scale": {"log_freedom": (..., LOG_FREEDOM_OF_NORMAL)},
+    "noise": {"log_noise": (..., LOG_OF_NO_NOISE)},
 }
 """How to turn off a part of the prior: entries of its arrays, and the value to hold them at."""
-
-
-class Candidate(NamedTuple):
-    """One size and regularisation of the prior. Held-out tasks decide among candidates."""
-
-    name: str
-    kl_weight: float  # 1 is variational Bayes
-    off: tuple[str, ...] = ()
-    knee: float = 0.0  # of the target's `Warp`
 
 
 class Attempt(NamedTuple):
     """A candidate, part of the way through training."""
 
-    candidate: Candidate
+    candidate: Network
     layout: Layout
     state: State
 
@@ -121,12 +119,19 @@ class Trainer:
                 raise
         return results
 
-    def start(self, candidate: Candidate, training: TaskNumbers, seed: int) -> Attempt:
+    def start(self, candidate: Network, training: TaskNumbers, seed: int) -> Attempt:
         """The first three quarters of the steps."""
         rng, steps = np.random.default_rng(seed), self.steps * 3 // 4
         widths = len(self._padded_basis.source), len(self.basis.source), RAMPS
         off = {name: how for part in candidate.off[::-1] for name, how in OFF[part].items()}
-        layout, vector = Layout.of(first_parts(*widths, self.attention, rng), off)
+        parts = first_parts(*widths, self.attention, rng)
+        if family := candidate.family:
+            y = candidate.warp.forward(self.tasks.y)
+            parts.prior.linear.bias[0] = family.level(y, np.zeros(len(y)))
+            parts = parts._replace(
+                log_dispersion=_FIRST_LOG_DISPERSION if family.is_count else None
+            )
+        layout, vector = Layout.of(parts, off)
         flow = self._flow(candidate, layout, training, rng)
         start = Measure(*jax.device_put((vector[None], np.ones(1, "f"))))
         state = initial_state(flow, start, None, seed)
@@ -143,7 +148,9 @@ class Trainer:
         rng = np.random.default_rng(np.asarray(state.root_key))
         state = self.follow(self._flow(candidate, layout, training, rng), state, self.steps)
         parts = layout.parts(np.asarray(state.measure.particles)[0, : len(layout.gain)])
-        prior, attention = jax.tree.map(lambda array: np.asarray(array, float), parts)
+        prior, attention, log_dispersion = jax.tree.map(
+            lambda array: np.asarray(array, float), parts
+        )
         used, padded = len(self.basis.source), len(self._padded_basis.source)
         inner, outer = prior.network
         inputs = np.r_[:used, padded : padded + len(self.basis.ramp_source)]
@@ -153,19 +160,21 @@ class Trainer:
             linear=Affine(prior.linear.weights[:used], prior.linear.bias),
             kernel=prior.kernel._replace(log_rates=prior.kernel.log_rates[:used]),
         )
-        member = Member(prior, Warp.fit(self.tasks.y, candidate.knee), attention)
+        if (family := candidate.family) and family.is_count:
+            family = family._replace(dispersion=float(np.exp(log_dispersion)))
+        member = Member(prior, candidate.warp, attention, family=family)
         if shared:
             member = with_effects(member, shared, self.basis, self.tasks, training)
         table, y, present = self.tasks.padded(training[:_EXEMPLARS], _EXEMPLAR_ROWS)
         return member.remembering(self.basis.expand(table), y, present)
 
     def _flow(
-        self, candidate: Candidate, layout: Layout, training: TaskNumbers, rng: np.random.Generator
+        self, candidate: Network, layout: Layout, training: TaskNumbers, rng: np.random.Generator
     ) -> Flow:
         sizes = self.tasks.sizes[training]
         # Every row tells about the mean, but the covariance learns from one episode a task.
         evidence = np.sqrt(1.0 * sizes.sum() * np.minimum(sizes, self.episode_rows).sum())
-        z = Warp.fit(self.tasks.y, candidate.knee).forward(self.tasks.y)
+        z = candidate.warp.forward(self.tasks.y)
         count = max(2**13, len(self._table) // 16)
         objective = EpisodeLoss(
             basis=self._padded_basis,
@@ -175,6 +184,7 @@ class Trainer:
             noise=jax.device_put(rng.standard_normal(layout.uncertain + SHIFTS, "f")),
             layout=layout,
             kl_weight=np.asarray(candidate.kl_weight / evidence, "f"),
+            family=candidate.family and candidate.family.name,
         )
         decay = LinearDecay(np.asarray(0.75 * self.steps), np.asarray(float(self.steps)))
         return Flow(objective, Adam(_STEP_SIZE, schedule=decay))
