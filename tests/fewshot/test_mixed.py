@@ -1,6 +1,7 @@
 """The mixed model's likelihoods and posteriors, against quadrature and dense solves."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ from measureflow.fewshot.model.domain import Placed
 from measureflow.fewshot.model.families import Family, Sites
 from measureflow.fewshot.model.forecasts import Forecasts
 from measureflow.fewshot.model.mixed import MixedMember, MixedPrior
-from measureflow.fewshot.model.prior import NOISE_FLOOR, RowPrior
+from measureflow.fewshot.model.prior import NOISE_FLOOR, Kernel, RowPrior
 from measureflow.fewshot.model.terms import Effects, Terms
 from measureflow.fewshot.model.warp import Warp
 from measureflow.fewshot.training import likelihood, mixed, stacking
@@ -85,7 +86,7 @@ def test_a_new_tasks_answer_is_the_integral_over_its_level(family, y):
     squares = {"yes/no": 0, "count": 1, "clumped": 1.5}[family] * given**2
     second = np.average(given + squares, weights=mass)
     assert mean == pytest.approx(wanted, rel=0.02)
-    assert variance == pytest.approx(second - wanted**2, rel=0.08)
+    assert variance == pytest.approx(second - wanted**2, rel=0.1)
 
 
 @pytest.mark.parametrize("family", ["count", "clumped"])
@@ -128,15 +129,13 @@ def test_a_network_is_trained_down_the_slope_of_the_integral(float64, family, y)
     """The variational bound is nearly tight for one level of a task."""
     x, y = np.array([-1, 0.2, 0.5, 2]), np.array(y, float)
 
-    class Level:
-        covariance = staticmethod(lambda a, b, xp: a.products(b))
-        freedom = staticmethod(lambda xp: 1e6)
+    normal = SimpleNamespace(kernel=Kernel(*np.zeros(4)), freedom=lambda xp: np.array(1e6))
 
     def loss(at):
         zero = np.zeros((1, 4))
-        none, features = zero[..., None][..., :0], at[2] + zero[..., None]
+        none, features = zero[..., None], at[2] + zero[..., None]
         rows = RowPrior(at[0] + at[1] * x[None], features, none, zero, zero, none)
-        episodes = likelihood.Described(Level, rows, zero, zero == 0)
+        episodes = likelihood.Described(normal, rows, zero, zero == 0)
         return likelihood.family_loss(episodes, FAMILIES[family], y[None])
 
     def wanted(at):

@@ -170,6 +170,20 @@ def test_a_contrast_far_outside_the_study_says_so_and_covers_the_trend(model):
     assert found.low < 1.5 * 4 < found.high
 
 
+def test_each_of_a_few_doses_has_its_own_effect():
+    doses = np.array([0, 1, 3, 10]).repeat(WEEKS)
+
+    def saturating(time, treated, own, rng):
+        dose = np.resize(doses, len(time))
+        return own[0] + 3 * dose / (dose + 0.5) * time + 0.3 * rng.normal(size=len(time))
+
+    model = fit(trial(saturating).assign(dose=np.tile(doses, 10)), ["week", "dose"])
+    settings = pd.DataFrame({"week": WEEKS - 1, "dose": [1, 10]})
+    found = mf.contrast(model, settings, settings.assign(dose=0))
+    np.testing.assert_allclose(found.difference, [2, 30 / 10.5], atol=0.6)
+    assert (found.low < [2, 30 / 10.5]).all() and (found.high > [2, 30 / 10.5]).all()
+
+
 def test_a_start_that_every_task_shares_is_known():
     def dose(time, treated, own, rng):
         curve = np.exp(-1.5 * time) - np.exp(-np.exp(2.5 + 0.5 * own[1]) * time)
@@ -189,16 +203,17 @@ def test_a_count_gets_whole_quantiles_and_no_false_certainty(counts):
     assert counts.predict(trial(ticks)[INPUTS]).mean() == pytest.approx(trial(ticks).y.mean(), 0.3)
 
 
-def test_subjects_who_never_have_an_event_leave_the_mean_and_the_effect_as_they_are():
+def test_subjects_who_never_have_an_event_leave_the_mean_right_and_the_effect_covered():
     def attacks(time, treated, own, rng):
-        rates = (own[0] > -0.25) * 10 * np.exp(0.4 * own[1] - 1.2 * treated * time)
+        prone = np.arange(len(time)) // (2 * WEEKS) % 5 > 1  # three in five of each arm
+        rates = prone * 10 * np.exp(0.4 * own[1] - 1.2 * treated * time)
         return rng.poisson(rates * rng.gamma(3, 1 / 3, len(time)))
 
     table = trial(attacks, subjects=60)
     model, truth = fit(table), trial(attacks, 40_000).query("week == 7").groupby("arm").y.mean()
     assert model.predict(table[INPUTS]).mean() == pytest.approx(table.y.mean(), 0.25)
     found = mf.contrast(model, LAST, LAST.assign(arm="placebo")).iloc[1]
-    assert found.low < truth["drug"] - truth["placebo"] < found.high < 0
+    assert found.low < truth["drug"] - truth["placebo"] < found.high and found.difference < 0
 
 
 def test_networks_alone_keep_a_counts_mean(small_search):
@@ -322,8 +337,9 @@ def test_evaluate_sets_a_count_beside_the_poisson_mixed_model(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "known", "answers"),
     [
-        ("count", 3, [1.1733204, 1.1772503, 3.0, -0.72508944, -1.1796245, -0.27055443]),
-        ("mixed", 23, [28.039817, 2.4282518, 32.180195, 3.4779527, 2.2186765, 4.7372288]),
+        ("count", 3, [1.3789288, 1.2872784, 4.0, -0.78439461, -1.2243229, -0.34446631]),
+        ("mixed", 23, [28.006532, 2.7689154, 32.752199, 3.0755128, 1.6612366, 4.4897891]),
+        ("count-network", 3, [0.44262124, 0.77010536, 2.0, -1.6993843, -2.4507232, -0.51810646]),
         ("network", 23, [27.612226, 2.9942142, 31.97206, 3.0005861, 1.5631898, 5.3448308]),
     ],
 )

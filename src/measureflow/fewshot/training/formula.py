@@ -28,7 +28,7 @@ _SIZES = {
     "curve": (0.15, 1.5),
     "start": (0.1, 1.5),
     "line between": (1.0, 0.6),
-    "curve between": (0.03, 1.5),
+    "curve between": (0.1, 1.5),
     "trend between": (0.6, 0.6),
     "shape between": (0.1, 1.2),
     "pair": (0.03, 1.5),
@@ -102,12 +102,15 @@ def formula_for(roles: Roles, basis: Basis, table: Compact) -> Formula:
             if not constant[i] and counts[i][0] >= max(_LEAST_START, len(table) / _KNOTS):
                 start = curve(i, np.array([axis[0], (axis[0] > axis[0, 0]) / 2]), 1)
         lines = (np.flatnonzero(basis.source == i) + 1).tolist()
+        if constant[i] and len(bends) == len(counts[i]) - 1:  # a few doses are each an arm
+            lines, bends = lines + bends, []
         inputs.append(_Input(cell, constant[i], lines, bends, start))
     curves, orders = np.array(waves, int).reshape(-1, 2).T
     knots, places = np.reshape(axes, (-1, 2, _KNOTS)).transpose(1, 0, 2)
     columns = np.searchsorted(basis.source, sources)
     atoms = Terms(columns, knots, places, curves, orders, np.zeros((0, 2), int))
     order = np.concatenate([np.ones(1 + len(basis.source), int), orders])
+    order[[atom for one in inputs for atom in one.lines]] = 1
     return Formula(*(_grouped(atoms, order, part(inputs)) for part in (_shared, _own)))
 
 
