@@ -93,6 +93,7 @@ PARTS = {
         "baseline terms": terms("start", "own start"),
         "own curves": terms("own curve"),
         "tilt": slopes("tilt"),
+        "varying amplitude": slopes("log_amplitude"),
         "varying noise": slopes("log_noise"),
         "fitted decay": mock.patch.object(mixed, "_DECAY_SPREAD", 0.0),
         "fitted knee": mock.patch.object(mixed, "_KNEE_SPREAD", 0.0),

@@ -38,7 +38,7 @@ def member(family, terms, loadings, root, log_noise):
     line = Terms(whole, none, none, whole, whole, np.array([[0, 0], [1, 0]]))
     effects = Effects(line, np.array([0.3, 0.8]), root, np.zeros(2))
     own = line._replace(factors=line.factors[:terms])
-    prior = MixedPrior(effects, own, loadings, np.array(log_noise), np.log(1e9))
+    prior = MixedPrior(effects, own, loadings, np.zeros(terms), np.array(log_noise), np.log(1e9))
     return MixedMember(prior, Warp(0.0, 0.0, 1.0), FAMILIES.get(family))
 
 
@@ -174,10 +174,10 @@ def test_the_evidence_and_the_shared_posterior_are_those_of_one_dense_normal(flo
     )
     present = np.arange(3) < np.array([[3], [1], [2], [3]])
     blocks = Blocks(shared, own, present, owner, np.zeros(4))
-    hyperprior, particle = Hyperprior(np.zeros(10), np.eye(10) / 3), rng.normal(size=10)
+    hyperprior, particle = Hyperprior(np.zeros(12), np.eye(12) / 3), rng.normal(size=12)
     variances = hyperprior.variances(particle, 2)
     tasks, terms = owner[:, None].repeat(3, 1)[present], shared[present]
-    features = own @ variances.loadings()
+    features = own @ variances.loadings() * np.exp(own @ variances.log_amplitude)[..., None]
     noise = np.diag(np.exp(2 * own[present] @ variances.log_noise) + NOISE_FLOOR**2)
     within = features[present] @ features[present].T * (tasks[:, None] == tasks) + noise
     prior = np.diag(np.exp(2 * variances.log_shared))
@@ -227,6 +227,7 @@ def test_a_gain_is_clear_only_if_it_holds_across_tasks():
         ([1.1] * 8, [1.0] * 8, (1, 1)),
         ([1.1] * 7 + [1.0], [1.0] * 7 + [2.0], (0.5, 0.9)),  # worse, on one task
         ([1.1] * 7 + [1.0], [1.0] * 7 + [50.0], (0, 0.1)),  # far worse there
+        ([0.998] * 8, [1.0] * 8, (0.5, 0.9)),  # better on every task, by a trifle
         ([0.8] * 8, [1.0] * 8, (0.2, 0.49)),
     ],
 )

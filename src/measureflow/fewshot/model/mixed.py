@@ -1,6 +1,6 @@
 """An additive mixed model, whose shared coefficients stay uncertain.
 
-    latent(x) = terms(x) . beta + own_terms(x) . b + noise(x)
+    latent(x) = terms(x) . beta + amplitude(x) own_terms(x) . b + noise(x)
 
 Tasks share beta, and each draws its own b. The latent value is the warped target, the log odds of
 a yes, or the log rate of a count.
@@ -25,6 +25,7 @@ class MixedPrior(NamedTuple):
     effects: Effects
     own_terms: Terms
     loadings: Float[np.ndarray, "own own"]  # from standard normal numbers to a task's coefficients
+    log_amplitude: Float[np.ndarray, " own"]
     log_noise: Float[np.ndarray, " own"]
     log_freedom: float
 
@@ -32,9 +33,10 @@ class MixedPrior(NamedTuple):
         """The features are the task's own, and then the doubt about what is shared."""
         own, shared = self.own_terms(inputs.plain), self.effects.terms(inputs.plain)
         mean = shared @ self.effects.coefficients
+        features = own @ self.loadings * np.exp(own @ self.log_amplitude)[..., None]
         return RowPrior(
             mean=mean,
-            features=np.concatenate([own @ self.loadings, shared @ self.effects.root], -1),
+            features=np.concatenate([features, shared @ self.effects.root], -1),
             coordinates=own[..., :0],
             amplitude=np.zeros_like(mean),
             noise=np.exp(2 * own @ self.log_noise) + NOISE_FLOOR**2,

@@ -21,6 +21,7 @@ class Variances(NamedTuple):
     log_shared: Float[Any, " terms"]
     log_own: Float[Any, " own"]
     tilt: Float[Any, " own"]  # how far each of a task's coefficients goes with its level
+    log_amplitude: Float[Any, " own"]
     log_noise: Float[Any, " own"]
     log_knee: Float[Any, "1"]
 
@@ -37,7 +38,7 @@ class Hyperprior(NamedTuple):
     spread: Float[Any, "entries numbers"]
 
     def variances(self, particle: Any, own: int, xp: ModuleType = np) -> Variances:
-        ends = len(self.centre) - 1 - own * np.array([3, 2, 1, 0])
+        ends = len(self.centre) - 1 - own * np.array([4, 3, 2, 1, 0])
         return Variances(*xp.split(self.centre + self.spread @ particle, ends))
 
 
@@ -66,7 +67,7 @@ class Evidence(Objective):
         z, log_slopes = self._warped(variances.log_knee[0])
         noise = jnp.exp(2 * own @ variances.log_noise) + NOISE_FLOOR**2 + self.site_variance
         weight, both = present / noise, jnp.concatenate([shared, z[..., None]], -1)
-        own = own @ variances.loadings(jnp)
+        own = own @ variances.loadings(jnp) * jnp.exp(own @ variances.log_amplitude)[..., None]
         gram, cross = (
             jax.ops.segment_sum((own * weight[..., None]).mT @ columns, owner, len(slots))
             for columns in (own, both)

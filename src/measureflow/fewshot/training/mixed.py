@@ -35,7 +35,7 @@ MOST_STEPS = 240
 _ROUND, _SETTLED = 20, 0.25  # steps, and the move over them at which a fit has converged
 _ROWS_FOR_VARIANCES, _ROWS_FOR_EFFECTS = 4000, 40_000
 _DECAY_SPREAD, _KNEE_SPREAD = 0.5, 2.0
-_BROAD_WAVES = 2  # along which, and along lines, a task's level and the noise may change
+_BROAD_WAVES = 2  # along which, and along lines, a task's level, its size and the noise may change
 _LOG_NOISE, _NOISE_SPREAD = -1.0, 1.5
 _LOG_DISPERSION, _DISPERSION_SPREAD = -3.0, 2.0
 _SWEEPS_A_ROUND = 3
@@ -166,6 +166,7 @@ class MixedTrainer:
             effects,
             self.formula.own.terms,
             loadings,
+            variances.log_amplitude[own],
             variances.log_noise[own],
             LOG_FREEDOM_OF_NORMAL if family else _log_freedom(posterior.misfit, sizes),
         )
@@ -205,6 +206,7 @@ class MixedTrainer:
         parts = [
             _log_sizes(self.formula.shared),
             _log_sizes(own),
+            slopes,
             slopes,
             Hyperprior(LOG_OF_NO_NOISE * level, 0 * noise.spread) if family else noise,
         ]
@@ -258,7 +260,7 @@ def _posterior(blocks: Blocks, sites: Sites, offset: Grid, variances: Variances)
     shared, own, present, owner, _ = blocks
     noise = np.exp(2 * own @ variances.log_noise) + NOISE_FLOOR**2
     weight = (present / (noise + 1 / sites.precision))[..., None]
-    own = own @ variances.loadings()
+    own = own @ variances.loadings() * np.exp(own @ variances.log_amplitude)[..., None]
     scales, starts = np.exp(variances.log_shared), np.unique(owner, return_index=True)[1]
     both = np.concatenate([shared * scales, (sites.value - offset)[..., None]], -1)
     white = own @ whitener_of(np.add.reduceat(own.mT @ (own * weight), starts), 1.0)[owner]

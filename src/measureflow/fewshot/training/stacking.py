@@ -11,7 +11,8 @@ Weights = Float[np.ndarray, " candidates"]
 
 _LEAST_WEIGHT = 0.05
 _EVENNESS = 0.01
-_FAR_LESS = 0.5  # of a squared error
+# Shares of a squared error. The best of several networks gains a little by chance alone.
+_LESS, _FAR_LESS = 0.99, 0.5
 
 
 def weigh(forecasts: Forecasts, y: PerRow, most: int) -> Weights:
@@ -48,7 +49,7 @@ def with_mixed(
     theirs, mixed = (np.array([others, alone]) @ forecasts.means - y) ** 2
     scale = np.bincount(sizes, mixed)[sizes] + 1e-200  # so that each context size counts alike
     theirs, mixed, weights = theirs / scale, mixed / scale, weigh(forecasts, y, most)
-    if theirs.sum() < _FAR_LESS * mixed.sum() or clearly_less(theirs, mixed, tasks):
+    if theirs.sum() < _FAR_LESS * mixed.sum() or clearly_less(theirs, _LESS * mixed, tasks):
         return weights
     return alone if is_binary or mixed.sum() <= theirs.sum() else (alone + weights) / 2
 
