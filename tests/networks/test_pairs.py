@@ -94,6 +94,18 @@ def test_far_clusters_and_nearly_equal_points_keep_their_digits(dense_pairs, fus
         assert_close([np.asarray(a)[rows] for a in got], [a[rows] for a in wanted], "float32")
 
 
+def test_runs_of_points_that_use_one_column_of_weights_or_none(dense_pairs, fused):
+    rng, used = np.random.default_rng(0), np.array([[0, 0, 1], [1, 0, 0], [0, 0, 0], [1, 1, 0]])
+    own, other = (
+        cloud(count, 2, "float32", count)._replace(weights=rng.random((count, 3), "float32"))
+        for count in (600, 77)
+    )
+    own.weights[:] *= used.repeat(150, 0)
+    radial = kernels.Logarithm(backend=fused).radial()
+    wanted = dense_pairs("logarithm", radial.rate, *wide(own, other))
+    assert_close(jax.jit(radial.gradient)(own, other), wanted[:2], "float32")
+
+
 def test_every_transformation_agrees_with_xla(fused, float64):
     own, other = cloud(40, 3, "float64"), cloud(30, 3, "float64", 1)
     rates = jnp.array([0.5, 2.0])

@@ -55,7 +55,35 @@ INLINE void weigh(int mirrored, Gaps gaps, real rate, const Vectors *weights, in
   UNROLLED for (int s = 0; s < STRIP; s++) weights->sums[s] += total[s];
 }
 
-static void meet(const Sum *sum, const Block *block, int64_t start, int64_t rows, vec *mirror) {
+// The only column in which a block has weights other than zero, as in SVGD; or -1.
+static int64_t only_column(const Vectors *weights) {
+  int64_t found = -1;
+  for (int64_t at = 0; at < weights->size * BLOCK; at++)
+    if (((const real *)weights->own)[at] != 0) {
+      if (found >= 0 && found != at / BLOCK) return -1;
+      found = at / BLOCK;
+    }
+  return found;
+}
+
+// `pair_up` and `activate` in one, for a block with such a column.
+static __attribute__((noinline)) void weigh_column(const Vectors *weights, int64_t column,
+                                                   int64_t start, int64_t rows, Tiles *tiles) {
+  const int64_t size = weights->size;
+  const real *other = weights->other + start * size + column;
+  vec own[STRIP], *z = tiles->z, *gain = tiles->gain;
+  UNROLLED for (int s = 0; s < STRIP; s++) own[s] = weights->own[column * STRIP + s];
+  for (int64_t row = 0; row < rows; row++, z += STRIP, gain += STRIP) {
+    const real weight = other[row * size];
+    Jet at[STRIP];
+    UNROLLED for (int s = 0; s < STRIP; s++) at[s] = chosen_jet(z[s]);
+    UNROLLED for (int s = 0; s < STRIP; s++)
+      z[s] = at[s].value, gain[s] = at[s].slope * (own[s] * weight);
+  }
+}
+
+static void meet(const Sum *sum, const Block *block, int64_t column, int64_t start, int64_t rows,
+                 vec *mirror) {
   const int wanted = wanted_of(sum);
   const Gaps gaps = gaps_of(&block->inner, start, rows);
   const Vectors *weights = &block->outer;
@@ -70,8 +98,11 @@ static void meet(const Sum *sum, const Block *block, int64_t start, int64_t rows
     squared_gaps(gaps, *sum->rate, tiles->z);
     if (z_tangent)
       gap_products(gaps, gap_tangents_of(&block->inner, start, rows), 2 * *sum->rate, z_tangent);
-    if (wanted & GAINS) pair_up(weights, start, rows, tiles->gain, gain_tangent);
-    activate((Pass){wanted, 0, rows, tiles->z, tiles->z}, tiles);
+    if (column >= 0 && !z_tangent) weigh_column(weights, column, start, rows, tiles);
+    else {
+      if (wanted & GAINS) pair_up(weights, start, rows, tiles->gain, gain_tangent);
+      activate((Pass){wanted, 0, rows, tiles->z, tiles->z}, tiles);
+    }
     if (wanted & VALUES) gather(weights, start, rows, tiles->z, z_tangent);
   }
   if (!(wanted & GAINS)) return;
@@ -85,8 +116,9 @@ static void one_way(const Sum *sum, int64_t first, int64_t last, int64_t part, v
   const int64_t end = part_start(sum->other.count, sum->parts, part + 1);
   for (; first < last; first += BLOCK) {
     const Block block = load_block(sum, first, scratch);
+    const int64_t column = block.outer.own && sum->inner_result ? only_column(&block.outer) : -1;
     for (int64_t start = part_start(sum->other.count, sum->parts, part); start < end; start += CHUNK)
-      meet(sum, &block, start, smaller(CHUNK, end - start), NULL);
+      meet(sum, &block, column, start, smaller(CHUNK, end - start), NULL);
     store_block(sum, part, &block);
   }
 }
@@ -110,7 +142,7 @@ static void both_ways(const Sum *sum, int64_t a, int64_t b, void *scratch) {
     for (int64_t start = from; start < end; start += CHUNK) {
       const int64_t rows = smaller(CHUNK, end - start);
       memset(mirror, 0, mirror_bytes(sum));
-      for (int i = 0; i < count; i++) meet(sum, blocks + i, start, rows, mirror);
+      for (int i = 0; i < count; i++) meet(sum, blocks + i, -1, start, rows, mirror);
       if (inner) add_mirror(mirror, d, rows, inner + start * d);
       if (outer) add_mirror(mirror + d * CHUNK, 1, rows, outer + start);
     }
