@@ -161,6 +161,8 @@ def test_a_contrasts_level_gives_students_quantile(model):
     assert widths[1] / widths[0] == pytest.approx(stats.t.ppf(0.995, 38) / stats.t.ppf(0.95, 38))
     with pytest.raises(mf.InputError, match="between 0 and 1"):
         mf.contrast(model, *arms, level=95)
+    with pytest.raises(mf.InputError, match="equally long"):
+        mf.contrast(model, arms[0], {"week": [0, 7], "arm": ["drug"]})
 
 
 def test_a_contrast_far_outside_the_study_says_so_and_covers_the_trend(model):
@@ -182,6 +184,28 @@ def test_each_of_a_few_doses_has_its_own_effect():
     found = mf.contrast(model, settings, settings.assign(dose=0))
     np.testing.assert_allclose(found.difference, [2, 30 / 10.5], atol=0.6)
     assert (found.low < [2, 30 / 10.5]).all() and (found.high > [2, 30 / 10.5]).all()
+
+
+def test_a_small_arm_that_scatters_more_widens_a_contrast():
+    def unequal(time, treated, own, rng):
+        return own[0] * np.where(np.arange(len(time)) < 80, 3, 1) + rng.normal(size=len(time))
+
+    table = trial(unequal, subjects=60).assign(arm=np.repeat(["drug", "placebo"], [80, 400]))
+    found = mf.contrast(fit(table), *({"week": 3, "arm": arm} for arm in ("drug", "placebo")))
+    means = table.groupby("subject").y.mean()
+    wanted = stats.ttest_ind(means[:10], means[10:], equal_var=False).confidence_interval(0.9)
+    assert found.eval("high - low")[0] == pytest.approx(np.ptp(wanted), rel=0.3)
+
+
+def test_fewer_and_larger_bills_are_not_taken_for_a_saving():
+    def bills(time, treated, own, rng):
+        size = np.exp(6 + 0.5 * own[0] + 0.7 * rng.normal(size=len(time))) * (1 + treated)
+        return size * (rng.random(len(time)) < 0.8 / (1 + treated))
+
+    table = trial(bills, subjects=100)
+    found = mf.contrast(fit(table), *({"week": 3, "arm": arm} for arm in ("drug", "placebo")))
+    seen = table.groupby("arm").y.mean()
+    assert abs(found.difference[0] - (seen["drug"] - seen["placebo"])) < 0.15 * seen.mean()
 
 
 def test_a_start_that_every_task_shares_is_known():

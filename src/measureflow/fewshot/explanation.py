@@ -10,6 +10,7 @@ target's unit, so that they cannot overflow.
 
 import dataclasses
 import functools
+import itertools
 import json
 
 import numpy as np
@@ -28,7 +29,8 @@ _PAIRS = 64  # of rows, whose covariance is taken at once
 _WIDE, _ROWS_IF_WIDE = 100, 64  # inputs, and the rows that each then gets
 _GRID = 21
 _BACKGROUND, _BACKGROUND_OF_SPREAD = 64, 16  # rows that a main effect is averaged over
-_KINDS_OF_TASK = 8  # draws of the inputs that are constant within a task
+_KINDS_OF_TASK, _KINDS_FOR_LEVEL = 8, 128  # draws of the inputs that are constant within a task
+_DRAWS = 4096  # of pairs of rows, over all inputs, if there are few
 _DRAWN_TASKS, _DRAWN_ROWS = 16, 5  # of the contexts through which a forest is seen
 _HEADER = ("input", "importance", "shared", "between tasks")
 
@@ -37,7 +39,8 @@ _HEADER = ("input", "importance", "shared", "between tasks")
 class Explanation:
     """``inputs`` has ``importance``, ``shared`` and ``between_tasks``, the most important first.
 
-    ``task_level`` is the standard deviation of a task's mean. All are in the target's units.
+    ``task_level`` is the standard deviation of a task's mean, among tasks with the same inputs.
+    All are in the target's units.
     """
 
     model: FewShotRegressor
@@ -141,17 +144,19 @@ def explain(model: FewShotRegressor) -> Explanation:
     rows = task.table[:_ROWS_IF_WIDE] if len(names) > _WIDE else task.table
     random = np.random.default_rng(0)
     variances = pd.DataFrame(0.0, list(model.input_kinds_), ["shared", "between_tasks"])
+    rounds = max(_DRAWS // (len(rows) * max(len(names), 2)), 1)
+    background, donors = np.tile(rows, (rounds, 1)), np.tile(range(len(task.rare)), (2, rounds, 1))
     for name in names:
-        draws = [random.permutation(len(task.rare))[: len(rows)] for _ in range(2)]
-        before, after = (task.mixed(rows, name, task.rare[drawn]) for drawn in draws)
+        draws = random.permuted(donors, axis=2)[..., : len(rows)].reshape(2, -1)
+        before, after = (task.mixed(background, name, task.rare[drawn]) for drawn in draws)
         shared = (task.mean(after) - task.mean(before)) ** 2
         own = 0 * shared if name in task.constants else task.variance_of_change(before, after)
-        weights = task.weights(name)[np.array(draws)].prod(0)
+        weights = task.weights(name)[draws].prod(0)
         variances.loc[name] = np.average([shared, own], 1, weights).clip(0) / 2
     variances.insert(0, "importance", variances.sum(axis=1))
     sizes = task.unit * np.sqrt(variances)
     ranked = sizes.sort_values("importance", ascending=False, kind="stable")
-    level = task.unit * max(task.covariance_within(rows).mean(), 0.0) ** 0.5
+    level = task.unit * task.variance_of_level() ** 0.5
     return Explanation(model, task, ranked, level)
 
 
@@ -188,6 +193,14 @@ class _NewTask:
         """Of rows that agree, as one task's do, in the inputs that never vary within a task."""
         kinds = self.table[: _KINDS_OF_TASK if self.constants else 1]
         return np.mean([self.covariance(np.where(self._fixed, kind, table)) for kind in kinds], 0)
+
+    def variance_of_level(self) -> float:
+        """That of a task's mean, given the inputs that are constant within it."""
+        kinds = self.table[: _KINDS_FOR_LEVEL if self.constants else 1]
+        parts = np.split(self.table, 8 if self.constants else 1)
+        apart = ~np.eye(len(parts[0]), dtype=bool)
+        tasks = (np.where(self._fixed, *pair) for pair in zip(kinds, itertools.cycle(parts)))
+        return max(np.mean([self.covariance(rows)[apart] for rows in tasks]), 0.0)
 
     def variance_of_change(self, before: Compact, after: Compact) -> PerRow:
         variance, changed = np.zeros(len(before)), np.flatnonzero((before != after).any(1))

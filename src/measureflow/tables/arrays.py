@@ -14,7 +14,10 @@ def sheet_of(X: Any, source: str = "X") -> tuple[Sheet, bool]:
     if hasattr(X, "schema") and hasattr(X, "to_pandas"):
         X = X.to_pandas()
     elif type(X) is dict:  # of columns, or of one row's values
-        X = pd.DataFrame(X if any(map(pd.api.types.is_list_like, X.values())) else [X])
+        lengths = {name: len(cells) for name, cells in X.items() if np.ndim(cells)}
+        if len(set(lengths.values())) > 1:
+            raise InputError(f"The columns must be equally long, but their lengths are {lengths}.")
+        X = pd.DataFrame(X if lengths else [X])
     elif not isinstance(X, pd.DataFrame):
         from sklearn.utils import check_array
 

@@ -17,6 +17,7 @@ from measureflow.tables.encoding import Basis, Cell, Compact
 
 _DECAY = 1.5  # a wave's likely size falls as this power of its order
 _CURVED = "plain", "hour", "weekday"
+_MOST_ARMS = 5
 _LEAST_START = 4  # rows
 _KNOTS, _SAMPLE = 33, 20_000
 _WAVES, _WAVES_BETWEEN, _MOST_WAVES = 12, 4, 72
@@ -29,13 +30,14 @@ _SIZES = {
     "start": (0.1, 1.5),
     "line between": (1.0, 0.6),
     "curve between": (0.1, 1.5),
-    "trend between": (0.6, 0.6),
+    "trend between": (1.2, 0.3),
     "shape between": (0.1, 1.2),
     "pair": (0.03, 1.5),
     "own level": (0.4, 1.0),
     "own line": (0.05, 1.5),
     "own curve": (0.05, 1.5),
     "own start": (0.03, 1.5),
+    "own arm": (1e-6, 0.0),
 }
 """For each kind of group: the median of their joint standard deviation, and its log's spread."""
 
@@ -65,6 +67,7 @@ class _Input(NamedTuple):
 
     cell: Cell
     constant: bool
+    is_arm: bool  # constant within a task, with a few values
     lines: list[int]
     waves: list[int]
     start: list[int]
@@ -102,9 +105,9 @@ def formula_for(roles: Roles, basis: Basis, table: Compact) -> Formula:
             if not constant[i] and counts[i][0] >= max(_LEAST_START, len(table) / _KNOTS):
                 start = curve(i, np.array([axis[0], (axis[0] > axis[0, 0]) / 2]), 1)
         lines = (np.flatnonzero(basis.source == i) + 1).tolist()
-        if constant[i] and len(bends) == len(counts[i]) - 1:  # a few doses are each an arm
+        if is_arm := constant[i] and len(counts[i]) <= _MOST_ARMS:  # each dose has its own effect
             lines, bends = lines + bends, []
-        inputs.append(_Input(cell, constant[i], lines, bends, start))
+        inputs.append(_Input(cell, constant[i], is_arm, lines, bends, start))
     curves, orders = np.array(waves, int).reshape(-1, 2).T
     knots, places = np.reshape(axes, (-1, 2, _KNOTS)).transpose(1, 0, 2)
     columns = np.searchsorted(basis.source, sources)
@@ -143,13 +146,18 @@ def _shared(inputs: list[_Input]) -> list[_Group]:
 
 
 def _own(inputs: list[_Input]) -> list[_Group]:
-    """An input that is constant within a task has no effect of the task's own but its level."""
+    """An input that is constant within a task has no effect of the task's own but its level.
+
+    Its arms are terms of no size, along which the variances can still change.
+    """
     within = [one for one in inputs if not one.constant and one.cell.form != "missing"]
     most = min(_OWN_WAVES, _MOST_OWN_WAVES // max(sum(bool(one.waves) for one in within), 1))
     lines = [[_Group("own line", one.lines)] for one in within]
     curves = [_Group("own curve", one.waves[:most]) for one in within]
     starts = [_Group("own start", one.start) for one in within]
-    return _while_room([_Group("own level", [0])], [*lines, curves, starts], _MOST_OWN_TERMS)
+    arms = [_Group("own arm", one.lines) for one in inputs if one.is_arm]
+    tiers = [*lines, curves, starts, arms]
+    return _while_room([_Group("own level", [0])], tiers, _MOST_OWN_TERMS)
 
 
 def _while_room(groups: list[_Group], tiers: list[list[_Group]], most: int) -> list[_Group]:

@@ -117,7 +117,7 @@ class MixedTrainer:
         family = family and family._replace(dispersion=np.exp(_LOG_DISPERSION))
         seen, own = sample.y[sample.blocks.present], sample.blocks.own.shape[-1]
         bent = not family and seen.min() >= 0 and np.ptp(seen) > 0
-        least_knee = np.quantile(seen[seen > 0], 0.2) / 2 if bent else 0.0
+        least_knee = _least_knee(seen) if bent else 0.0
         hyperprior = self._hyperprior(family, np.mean(seen) if bent else 1.0)
         particle, state = np.zeros(hyperprior.spread.shape[1]), None
         sites, (_, offset) = sample.first_sites(warp, family), sample.offsets(warp, family)
@@ -199,7 +199,9 @@ class MixedTrainer:
         own = self.formula.own
         level = np.arange(len(own.group)) == 0
         broad = ~level & (own.order <= _BROAD_WAVES)
-        spread = np.where(own.kind[own.group] == "own start", 0.45, 0.5 / np.sqrt(broad.sum() or 1))
+        is_start, is_arm = (own.kind[own.group] == kind for kind in ("own start", "own arm"))
+        shares = np.sqrt(np.where(is_arm, is_arm.sum(), np.sum(broad & ~is_arm)).clip(1))
+        spread = np.where(is_start, 0.45, 0.5 / shares)
         # A yes/no says too little about how its variances change with the inputs.
         slopes = Hyperprior(0 * level, np.diag(spread * broad * (not family or family.is_count)))
         noise = Hyperprior(_LOG_NOISE * level, slopes.spread + np.diag(_NOISE_SPREAD * level))
@@ -214,6 +216,11 @@ class MixedTrainer:
         blocks = [_padded(part.spread.T).T for part in parts]
         spreads = scipy.linalg.block_diag(*blocks, _KNEE_SPREAD)
         return Hyperprior(np.concatenate([*centres, [np.log(knee)]]), _padded(spreads, 32))
+
+
+def _least_knee(y: Float[np.ndarray, " rows"]) -> float:
+    """A density rewards a low knee for each zero, and a spike of zeros then bends the mean."""
+    return np.quantile(y[y > 0], min(0.2 + 2 * np.mean(y == 0), 1)) / 2
 
 
 def _log_sizes(part: Grouped) -> Hyperprior:
