@@ -219,8 +219,11 @@ class MixedTrainer:
 
 
 def _least_knee(y: Float[np.ndarray, " rows"]) -> float:
-    """A density rewards a low knee for each zero, and a spike of zeros then bends the mean."""
-    return np.quantile(y[y > 0], min(0.2 + 2 * np.mean(y == 0), 1)) / 2
+    """A density rewards a low knee for each zero, and a spike of zeros then bends the mean.
+
+    So the scale straightens as zeros get common, and is nearly linear once they are a third.
+    """
+    return np.quantile(y[y > 0], 0.2) / 2 * np.exp(15 * np.mean(y == 0))
 
 
 def _log_sizes(part: Grouped) -> Hyperprior:
