@@ -21,7 +21,7 @@ from measureflow.fewshot.training.candidates import Mixed, Network, candidates_f
 
 KINDS = "line", "plateau", "growth", "cost", "count", "clumped count", "yes/no"
 WEEKS = np.arange(8)
-FIRST_SEED = 20_000  # lower seeds guided the design
+FIRST_SEED = 30_000  # lower seeds guided the design
 
 
 def outcomes(kind, effects, rng):

@@ -105,6 +105,14 @@ def test_a_counts_quantiles_are_those_of_the_integral(family, mean, std):
         assert below - 2e-4 < level < up_to + 2e-4
 
 
+def test_doubt_about_a_counts_mean_is_that_of_coxs_interval():
+    model = member("count", 1, np.array([[1.2]]), 0.01 * np.eye(2), [-20.0])
+    rows = Placed(Expanded(np.zeros((1, 1)), np.zeros((1, 0))), *[np.zeros(1, bool)] * 4)
+    rows = rows._replace(inward=Expanded(np.zeros((0, 1)), None), lever=np.zeros(0))
+    found = np.linalg.norm(model.doubt(rows._replace(excess=np.zeros((1, 0)))))
+    assert found == pytest.approx(np.exp(0.3 + 0.72) * 0.01 * np.sqrt(1 + 1.44 / 2), rel=0.01)
+
+
 def test_a_ceiling_gives_the_moments_of_the_rate_cut_there():
     rates = np.exp(1 + np.minimum(1.8 * GRID, 2.5))
     found = Family("count", 0.5, ceiling=2.5).moments(np.ones(1), np.array([1.8**2]))

@@ -294,6 +294,30 @@ def test_noise_inputs_of_a_yes_no_are_unimportant_and_its_hump_is_found():
     np.testing.assert_allclose(model.predict(X), truth, atol=0.13)
 
 
+@pytest.mark.parametrize("likelihood", ["bernoulli_logit", "negative_binomial"])
+def test_answers_are_those_of_gpboost_given_the_true_formula(likelihood):
+    import gpboost
+
+    def outcome(time, treated, own, rng):
+        latent = 0.5 + 0.8 * own[0] - 1.5 * treated * time
+        if likelihood == "bernoulli_logit":
+            return 1 * (rng.random(len(time)) < special.expit(latent))
+        return rng.poisson(np.exp(latent) * rng.gamma(2, 0.5, len(time)))
+
+    def design(rows):
+        drug = rows.arm == "drug"
+        return np.column_stack([np.ones(len(rows)), rows.week, drug, drug * rows.week])
+
+    table = trial(outcome, subjects=100)
+    peer = gpboost.GPModel(group_data=table.subject, likelihood=likelihood, num_parallel_threads=1)
+    peer.fit(y=table.y, X=design(table))
+    wanted = peer.predict(X_pred=design(table), group_data_pred=table.subject, predict_var=True)
+    X, context = table[INPUTS], {"context_y": table.y, "context_groups": table.subject}
+    found = fit(table).predict_tasks(X, table.subject, context_X=X, **context)
+    for ours, theirs in (found.prediction, wanted["mu"]), (found["std"], wanted["var"] ** 0.5):
+        assert np.median(abs(ours / theirs - 1)) < 0.1
+
+
 def at_risk(seed=0):
     days = np.random.default_rng(seed).choice([1, 5, 30], 40 * WEEKS)
 
@@ -361,9 +385,9 @@ def test_evaluate_sets_a_count_beside_the_poisson_mixed_model(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "known", "answers"),
     [
-        ("count", 3, [1.3785254, 1.2886893, 4.0, -0.78384596, -1.2224849, -0.345207]),
-        ("mixed", 23, [27.811035, 2.8477718, 32.699127, 3.1427914, 1.7377675, 4.5478152]),
-        ("count-network", 3, [0.44262124, 0.77010536, 2.0, -1.6993843, -2.4507232, -0.51810646]),
+        ("count", 3, [1.2642254, 1.1823951, 3.0, -0.8099259, -1.3059439, -0.31390793]),
+        ("mixed", 23, [27.509987, 2.8936815, 32.482733, 3.179024, 1.7756167, 4.5824313]),
+        ("count-network", 3, [0.43536018, 0.76214888, 2.0, -1.7330139, -2.5914702, -0.42699073]),
         ("network", 23, [27.612226, 2.9942142, 31.97206, 3.0005861, 1.5631898, 5.3448308]),
     ],
 )

@@ -14,6 +14,7 @@ from measureflow.fewshot.model.readouts import Bayes, Readout, Targets, squares
 from measureflow.fewshot.model.warp import Moments, Warp
 
 SWEEPS = 10  # always as many, so that no task's answer depends on its batch mates
+_NUDGE = 0.01
 _ABSENT = 1e30  # the noise of a row that only pads a short task
 
 
@@ -46,8 +47,13 @@ class Conditional(abc.ABC):
         assert effects is not None, "only an ensemble with a shared_freedom asks"
         variance = squares(rows.features) + rows.amplitude**2
         mean = self._tempered(rows.mean, variance, placed, np.zeros(0))
-        slope = self._moments(mean, variance, rows.noise).slope
-        return placed.doubt(effects, rows) * slope[:, None]
+        usual, wider = (self._moments(mean, k * variance, k * rows.noise) for k in (1, 1 + _NUDGE))
+        # On a curved scale the variance moves the mean too, and is known from no more tasks than
+        # the latent mean is. For a logarithm this is Cox's interval for a log-normal mean.
+        by_variance = (wider.mean - usual.mean) / _NUDGE * np.sqrt(2 / (variance + rows.noise))
+        shift, features = np.hsplit(placed.doubt(effects, rows), [1])
+        reach = np.hypot(usual.slope, by_variance)
+        return np.hstack([shift * usual.slope[:, None], features * reach[:, None]])
 
     def measured(
         self, rows: RowPrior, y: Targets, present: Bool[np.ndarray, "tasks rows"] | bool = True
