@@ -86,7 +86,7 @@ def test_a_new_tasks_answer_is_the_integral_over_its_level(family, y):
     squares = {"yes/no": 0, "count": 1, "clumped": 1.5}[family] * given**2
     second = np.average(given + squares, weights=mass)
     assert mean == pytest.approx(wanted, rel=0.02)
-    assert variance == pytest.approx(second - wanted**2, rel=0.1)
+    assert variance == pytest.approx(second - wanted**2, rel=0.1 if family == "clumped" else 0.08)
 
 
 @pytest.mark.parametrize("family", ["count", "clumped"])
